@@ -1,0 +1,53 @@
+"""Sweep, check and time GEMM kernels.
+
+Each name is imported on first use, so `import workbench` loads no torch, Triton, plotly or widgets.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from workbench import plots
+    from workbench.formats.problems import load_problems
+    from workbench.model.errors import InputError, WorkbenchError
+    from workbench.model.problem import Problem
+    from workbench.results.results import Results, open_results
+    from workbench.widgets.panel import Workbench
+    from workbench.workflows.sweep import sweep
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "InputError",
+    "Problem",
+    "Results",
+    "Workbench",
+    "WorkbenchError",
+    "load_problems",
+    "open_results",
+    "plots",
+    "sweep",
+]
+
+_HOMES = {
+    "InputError": "model.errors",
+    "Problem": "model.problem",
+    "Results": "results.results",
+    "Workbench": "widgets.panel",
+    "WorkbenchError": "model.errors",
+    "load_problems": "formats.problems",
+    "open_results": "results.results",
+    "sweep": "workflows.sweep",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "plots":
+        return import_module("workbench.plots")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'workbench' has no attribute {name!r}")
+    return getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Measures the cells it is given: compile pool, workers, checking and timing."""

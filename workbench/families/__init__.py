@@ -1,0 +1,1 @@
+"""Kernel families: each one's knobs, rules, build and launch."""

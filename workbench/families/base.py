@@ -1,0 +1,146 @@
+"""What every kernel family offers. Nothing outside this package names a particular one."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config, Knob
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import datatype
+from workbench.model.problem import Problem, Signature
+from workbench.model.space import SearchSpace
+from workbench.numerics.operands import Operands
+from workbench.toolchains.cache import Figures
+from workbench.toolchains.sources import Sources, digest
+
+Launch = Callable[[], object]
+"""Runs the kernel once; on a GPU, on PyTorch's current stream."""
+
+
+class UnsupportedError(Exception):
+    """Raised by `bind` where only the kernel itself can tell that a problem is illegal for it."""
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A built kernel."""
+
+    config: Config
+    arch: Architecture
+    signature: Signature
+    folder: Path | None
+    """Its entry in the build cache, if it has one."""
+    figures: Figures
+
+
+class Family(ABC):
+    """A kind of kernel: its knobs, its rules, how to build it and how to launch it.
+
+    An instance holds its sources by value and is pickled to the workers. `build` and `bind` run only
+    there, and only they may import torch or Triton.
+    """
+
+    name: str
+    summary: str
+    kind = "gpu"
+    """Where it runs: cpu or gpu."""
+    layouts: tuple[str, ...] = ("rcr",)
+
+    def __init__(self, sources: Sources) -> None:
+        self.sources = sources
+        # The host code picks grids and descriptors, so it is as much part of a measurement as the kernel.
+        self.source_hash = digest(sources.hash, self._host_code().hash)
+
+    @abstractmethod
+    def dtypes(self, arch: Architecture) -> tuple[str, ...]:
+        """The datatypes that it has on `arch`, the default first. Empty where it cannot target `arch`."""
+
+    @abstractmethod
+    def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
+        """Its knobs, the slowest-varying first."""
+
+    @abstractmethod
+    def kernel_name(self, config: Config, signature: Signature) -> str:
+        """A label that tells this config from the family's others."""
+
+    @abstractmethod
+    def compiler(self, arch: Architecture) -> str:
+        """The compiler's name and version. Raises a ToolchainError that says what to install."""
+
+    @abstractmethod
+    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
+        """Compiles a legal config, with no GPU. Raises a CompileError."""
+
+    @abstractmethod
+    def bind(self, artifact: Artifact, operands: Operands) -> Launch:
+        """Does all the untimed set-up. The launch keeps alive whatever it needs."""
+
+    def dtype_named(self, name: str) -> str:
+        """The datatype that `name` means to this family."""
+        return datatype(name).name
+
+    def space(self, arch: Architecture, dtype: str) -> SearchSpace:
+        """The values of the knobs that a sweep does not name."""
+        return SearchSpace.of_defaults(self.knobs(arch, dtype))
+
+    def signature(self, problem: Problem) -> Signature:
+        return problem.signature
+
+    def reject_signature(self, arch: Architecture, signature: Signature) -> str | None:
+        """Why no config of this family can solve problems of this kind."""
+        if signature.dtype not in self.dtypes(arch):
+            return f"{self.name} has no {signature.dtype} on {arch.name}, only {', '.join(self.dtypes(arch))}"
+        if signature.layout not in self.layouts:
+            return f"{self.name} has no layout {signature.layout}, only {', '.join(self.layouts)}"
+        if signature.d_operands and not self.fuses(signature):
+            return f"{self.name} cannot add {', '.join(signature.d_operands)} to {signature.dtype}"
+        return None
+
+    def fuses(self, signature: Signature) -> bool:
+        """Whether its epilogue can add this signature's D operands."""
+        return False
+
+    def reject(self, config: Config, arch: Architecture, signature: Signature) -> str | None:
+        """Why this config is illegal whatever the shape."""
+        return None
+
+    def resolve(self, config: Config, arch: Architecture, signature: Signature) -> Config:
+        """A legal config with values such as "auto" replaced by what they come to."""
+        return config
+
+    def constraints(
+        self, config: Config, arch: Architecture, signature: Signature
+    ) -> Sequence[ShapeConstraint]:
+        """What a legal config asks of M, N and K."""
+        return ()
+
+    def roundings(self, config: Config) -> int:
+        """How many partial sums of an element it rounds to the output type. The check allows for each."""
+        return 1
+
+    def disassemble(self, artifact: Artifact) -> str:
+        """The kernel's machine code as text. Empty for a family that has none to show."""
+        return ""
+
+    def inspect(self, artifact: Artifact) -> Figures:
+        """The build's figures, with what the machine code adds. Slow, so only compile-only sweeps ask."""
+        return artifact.figures
+
+    def source_text(self, artifact: Artifact) -> str:
+        """The source that was compiled for this kernel. A build leaves it in a file named `instance.*`."""
+        files = sorted(artifact.folder.glob("instance.*")) if artifact.folder else []
+        return "\n".join(path.read_text() for path in files)
+
+    def _host_code(self) -> Sources:
+        module = Path(inspect.getfile(type(self)))
+        alone = module.parent == Path(__file__).parent
+        return Sources.read(module.parent, [module] if alone else module.parent.glob("*.py"))
+
+
+def not_among(knob: str, value: object, accepted: Iterable[object]) -> str | None:
+    """The reason to reject a value that is not one of those accepted."""
+    accepted = list(accepted)
+    return None if value in accepted else f"{knob}={value} is not one of {', '.join(map(str, accepted))}"

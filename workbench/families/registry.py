@@ -1,0 +1,44 @@
+"""The built-in families by name."""
+
+from importlib import import_module
+
+from workbench.families.base import Family
+from workbench.model.architecture import Architecture
+from workbench.model.errors import ToolchainError, unknown
+
+# In order of preference: the default is the first that can be built for the architecture.
+_CLASSES = {
+    "hopper": "hopper.family.HopperFamily",
+    "cpu": "cpu.CpuFamily",
+}
+
+FAMILY_NAMES = tuple(_CLASSES)
+
+
+def builtin_family(name: str) -> Family:
+    """A new instance, which has read its sources afresh."""
+    if name not in _CLASSES:
+        raise unknown("family", name, [*FAMILY_NAMES, "or the path of a .py file"])
+    module, _, cls = _CLASSES[name].rpartition(".")
+    return getattr(import_module(f"workbench.families.{module}"), cls)()
+
+
+def families_for(arch: Architecture) -> list[Family]:
+    return [family for family in map(builtin_family, FAMILY_NAMES) if family.dtypes(arch)]
+
+
+def default_family(arch: Architecture) -> Family:
+    """The best family for `arch`: one whose compiler is installed, if there is one."""
+    candidates = families_for(arch)
+    if not candidates:
+        raise ToolchainError(f"no built-in family targets {arch.name}; give a kernel file of your own")
+    return next((family for family in candidates if not missing_toolchain(family, arch)), candidates[0])
+
+
+def missing_toolchain(family: Family, arch: Architecture) -> str | None:
+    """What to install before `family` can be built, or None."""
+    try:
+        family.compiler(arch)
+    except ToolchainError as error:
+        return str(error)
+    return None

@@ -1,0 +1,107 @@
+"""Sweep files and presets: a map of knob to values, or a list of such maps."""
+
+import math
+import numbers
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from workbench.formats.text import parse_json, read_text
+from workbench.model.config import KnobValue
+from workbench.model.errors import InputError
+from workbench.model.paths import bundled
+from workbench.model.space import MAX_COMBINATIONS, Product, SearchSpace, too_large
+
+SpaceSource = SearchSpace | str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
+
+DEFAULT_PRESET = "default"
+
+_SECTIONS = ("tile_config", "trait_config")
+_FORMS = 'a list, {"values": [...]} or {"min": a, "max": b, "step": c}'
+
+
+def presets(family: str) -> dict[str, Path]:
+    return {path.stem: path for path in sorted(bundled("data", "presets", family).glob("*.json"))}
+
+
+def load_space(source: SpaceSource, family: str = "") -> SearchSpace:
+    """The space in a sweep file, in one of `family`'s presets, or in the same structure in memory."""
+    if isinstance(source, SearchSpace):
+        return source
+    if not isinstance(source, str | os.PathLike):
+        return parse_space(source)
+    known = presets(family)
+    path = Path(source).expanduser()
+    if not os.path.exists(path) or (os.path.isdir(path) and str(source) in known):  # noqa: PTH110, PTH112
+        if str(source) not in known:
+            listed = f"; presets of {family}: {', '.join(known)}" if known else ""
+            raise InputError(f"no sweep file or preset {str(source)!r}{listed}")
+        path = known[str(source)]
+    data = parse_json(read_text(path), str(path))
+    try:
+        return parse_space(data)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_space(data: object) -> SearchSpace:
+    maps = list(data) if isinstance(data, list | tuple) else [data]
+    if not maps or not all(isinstance(item, Mapping) for item in maps):
+        raise InputError("a sweep is a map of knob to values, or a list of such maps")
+    return SearchSpace(tuple(_product(item) for item in maps))
+
+
+def _product(data: Mapping[str, Any]) -> Product:
+    product: dict[str, Sequence[KnobValue]] = {}
+    for key, value in data.items():
+        section = value if key in _SECTIONS and isinstance(value, Mapping) else {key: value}
+        for knob, values in section.items():
+            if knob in product:
+                raise InputError(f"{knob} is given twice")
+            product[knob] = _values(knob, values)
+    return product
+
+
+def _values(knob: str, given: Any) -> Sequence[KnobValue]:
+    if isinstance(given, Mapping):
+        if set(given) in ({"min", "max"}, {"min", "max", "step"}):
+            given = _range(knob, given)
+        elif set(given) == {"values"} and not isinstance(given["values"], Mapping):
+            given = given["values"]
+        else:
+            raise InputError(
+                f"{knob} has the keys {', '.join(map(str, given)) or 'none'}; accepted: {_FORMS}"
+            )
+    if isinstance(given, range):
+        if given[MAX_COMBINATIONS:]:
+            raise too_large((given[-1] - given[0]) // given.step + 1)
+        values: Sequence[KnobValue] = given
+    else:
+        listed = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        scalars = [_scalar(knob, value) for value in listed]
+        values = tuple({repr(value): value for value in scalars}.values())
+    if not values:
+        raise InputError(f"{knob} has no values; accepted: {_FORMS}")
+    return values
+
+
+def _range(knob: str, given: Mapping[str, Any]) -> range:
+    low, high, step = (_scalar(knob, given.get(part, 1)) for part in ("min", "max", "step"))
+    if not (type(low) is int and type(high) is int and type(step) is int):
+        raise InputError(f"{knob}: min, max and step must be whole numbers")
+    if step < 1:
+        raise InputError(f"{knob}: step cannot be {step}; accepted: whole numbers from 1")
+    if high < low:
+        raise InputError(f"{knob}: max {high} is below min {low}")
+    return range(low, high + 1, step)
+
+
+def _scalar(knob: str, value: Any) -> KnobValue:
+    if getattr(value, "ndim", None) == 0:
+        value = value.item()  # A NumPy scalar.
+    if value is None or isinstance(value, bool | str | int):
+        return value
+    if isinstance(value, numbers.Real) and math.isfinite(value):
+        return int(float(value)) if float(value).is_integer() else float(value)
+    raise InputError(f"{knob} cannot be {value!r}; accepted: numbers, text, true, false and null")

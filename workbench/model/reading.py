@@ -1,0 +1,64 @@
+"""What became of one kernel on one problem."""
+
+import statistics
+from dataclasses import dataclass
+from enum import StrEnum
+
+MODES = ("burst", "sustained")
+
+BASELINE = "vendor"
+"""The family that every sweep measures, and that speedups are taken over."""
+
+
+class Status(StrEnum):
+    OK = "ok"
+    SKIPPED = "skipped"
+    MISMATCH = "mismatch"
+    ZERO = "zero"
+    COMPILE_FAILED = "compile_failed"
+    FAILED = "failed"
+    CRASHED = "crashed"
+    TIMEOUT = "timeout"
+    COMPILED = "compiled"
+
+
+FAILURES = frozenset(Status) - {Status.OK, Status.SKIPPED, Status.COMPILED}
+
+RETRIED = frozenset({Status.CRASHED, Status.TIMEOUT})
+"""These may have been the machine's fault, so a rerun tries them again."""
+
+
+class Stage(StrEnum):
+    SCREENING = "screening"
+    FINAL = "final"
+
+
+_IQR_PER_SIGMA = 1.349
+
+
+@dataclass(frozen=True)
+class Reading:
+    status: Status
+    reason: str = ""
+    stage: Stage = Stage.SCREENING
+    samples_us: tuple[float, ...] = ()
+    """Time per launch, one value a sample. Only an `ok` reading has any."""
+    error: float | None = None
+    """The largest |output - reference|, over the largest |reference|."""
+    timing: str = ""
+    """How it was timed: graph, eager, host, or driver for an outside program's own clock."""
+    cache: str = ""
+    """cold where the operands rotated through twice the L2, else warm."""
+    clock_mhz: int | None = None
+
+    @property
+    def latency_us(self) -> float | None:
+        return statistics.median(self.samples_us) if self.samples_us else None
+
+    @property
+    def noise(self) -> float | None:
+        """The samples' relative standard deviation, from their quartiles, which one outlier hardly moves."""
+        if len(self.samples_us) < 2:
+            return None
+        low, median, high = statistics.quantiles(self.samples_us, n=4, method="inclusive")
+        return (high - low) / _IQR_PER_SIGMA / median

@@ -1,0 +1,1 @@
+"""Seeded inputs, references and the error check, on NumPy arrays or torch tensors."""

@@ -1,0 +1,1 @@
+"""The result store, and queries on it as DataFrames."""

@@ -1,0 +1,1 @@
+"""Compilers, the build cache, and reading machine code."""

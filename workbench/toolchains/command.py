@@ -1,0 +1,41 @@
+"""Running a compiler or a disassembler as a program."""
+
+import errno
+import os
+import signal
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from workbench.model.errors import one_line
+from workbench.toolchains.cache import CompileError, CompilerCrashError
+
+
+def run_tool(command: Sequence[str | Path], cwd: Path | None = None) -> str:
+    """The program's standard output. Its failure becomes a CompileError or a CompilerCrashError."""
+    name = Path(command[0]).name
+    try:
+        done = subprocess.run(
+            command, cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise CompileError(f"cannot run {name}: {error.strerror}") from None
+    if done.returncode < 0:
+        raise CompilerCrashError(f"{name} died of {signal_name(-done.returncode)}. {diagnosis(done.stderr)}")
+    if done.returncode:
+        for code in (errno.ENOSPC, errno.EDQUOT):  # No fault of the kernel's, so never recorded as one.
+            if os.strerror(code) in done.stderr:
+                raise OSError(code, os.strerror(code))
+        raise CompileError(diagnosis(done.stderr) or f"{name} exited with {done.returncode}")
+    return done.stdout
+
+
+def diagnosis(log: str) -> str:
+    """The first error in a compiler's log, or else the log's end."""
+    lines = [line for line in log.splitlines() if line.strip()]
+    errors = [line for line in lines if "error" in line.lower()]
+    return one_line(errors[0] if errors else " ".join(lines[-3:]))
+
+
+def signal_name(number: int) -> str:
+    return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"

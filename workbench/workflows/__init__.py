@@ -1,0 +1,1 @@
+"""What joins the layers: planning a sweep and running it."""
