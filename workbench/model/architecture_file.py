@@ -1,0 +1,105 @@
+"""Checks an architecture's JSON file, field by field."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from workbench.model.datatypes import DATATYPES
+from workbench.model.errors import InputError, one_line, unknown
+from workbench.model.instruction_table import InstructionRow, instruction_sets, parse_row
+
+Check = Callable[[str, Any], Any]
+"""Takes a field's name and what the file says; gives the value to keep, or raises an InputError."""
+
+
+def read_fields(path: Path) -> dict[str, Any]:
+    try:
+        data = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"not valid JSON: {one_line(error)}") from None
+    return _checked("the file", data, _FIELDS, "field")
+
+
+def _checked(name: str, data: Any, checks: Mapping[str, Check], key_word: str) -> dict[str, Any]:
+    if not isinstance(data, dict):
+        raise _refusal(name, data, f"a map with keys among {', '.join(checks)}")
+    for key in data:
+        if key not in checks:
+            raise unknown(key_word, key, checks)
+    return {key: checks[key](key, value) for key, value in data.items()}
+
+
+def _refusal(name: str, value: Any, accepted: str) -> InputError:
+    return InputError(f"{name} cannot be {one_line(json.dumps(value), 60)}; accepted: {accepted}")
+
+
+def _where(accepted: str, holds: Callable[[Any], bool]) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if not holds(value):
+            raise _refusal(name, value, accepted)
+        return value
+
+    return check
+
+
+def _one_of(*choices: object) -> Check:
+    spelled = [json.dumps(choice) for choice in choices]
+    return _where(", ".join(spelled), lambda value: json.dumps(value) in spelled)
+
+
+def _or_unknown(check: Check) -> Check:
+    return lambda name, value: None if value is None else check(name, value)
+
+
+_text = _where("text", lambda value: isinstance(value, str))
+_count = _where("whole numbers from 1", lambda value: type(value) is int and value >= 1)
+_size = _where("whole numbers from 0", lambda value: type(value) is int and value >= 0)
+_rate = _where("numbers above 0", lambda value: type(value) in (int, float) and 0 < value < math.inf)
+
+
+def _peaks(name: str, value: Any) -> dict[str, float]:
+    elements = {datatype.element: _or_unknown(_rate) for datatype in DATATYPES.values()}
+    peaks = _checked(name, value, elements, f"{name} key")
+    return {element: peak for element, peak in peaks.items() if peak is not None}
+
+
+def _instructions(name: str, value: Any) -> tuple[str | InstructionRow, ...]:
+    if not isinstance(value, list):
+        raise _refusal(name, value, "a list of instruction sets' names and of instructions")
+    for entry in value:
+        if isinstance(entry, str) and entry not in instruction_sets():
+            raise unknown("instruction set", entry, instruction_sets())
+    return tuple(entry if isinstance(entry, str) else parse_row(entry) for entry in value)
+
+
+_PROCESSOR_FIELDS: dict[str, Check] = {
+    "simds": _count,
+    "waves_per_simd": _count,
+    "registers_per_lane": _count,
+    "register_granule": _count,
+    "shared_bytes": _count,
+    "shared_granule_bytes": _count,
+    "reserved_shared_bytes": _size,
+    "workgroups": _count,
+}
+
+_FIELDS: dict[str, Check] = {
+    "like": _text,
+    "vendor": _one_of("amd", "nvidia"),
+    "product": _text,
+    "cu_count": _or_unknown(_count),
+    "peak_tflops": _peaks,
+    "bandwidth_tbs": _or_unknown(_rate),
+    "wave_size": _one_of(32, 64, None),
+    "shared_bytes": _or_unknown(_count),
+    "max_registers": _or_unknown(_count),
+    "fp8": _one_of("ocp", "fnuz", None),
+    "tma": _one_of(True, False),
+    "cus_per_processor": _count,
+    "instructions": _instructions,
+    "processor": _or_unknown(lambda name, value: _checked(name, value, _PROCESSOR_FIELDS, "processor field")),
+}
