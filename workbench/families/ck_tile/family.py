@@ -1,0 +1,130 @@
+"""CK-Tile's universal GEMM as a family."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from workbench.families.base import Artifact, Family, Launch, UnsupportedError
+from workbench.families.ck_tile import rules
+from workbench.families.ck_tile.knobs import name_suffix, shape_values, tile_engine_knobs, tile_engine_name
+from workbench.families.ck_tile.library import Library
+from workbench.families.ck_tile.source import EPILOGUES, PIPELINES, SCHEDULERS, generate
+from workbench.families.ck_tile.targets import target
+from workbench.families.ck_tile.tiling import Tiling
+from workbench.families.ck_tile.toolchain import Toolchain
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config, Knob
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import DATATYPES
+from workbench.model.errors import unknown
+from workbench.model.paths import bundled
+from workbench.model.problem import LAYOUTS, Signature
+from workbench.numerics.operands import Operands
+from workbench.toolchains.cache import CompileError, Figures, cached_build
+from workbench.toolchains.command import run_tool
+from workbench.toolchains.hip_library import CODE_OBJECT, code_object, disassembly, kernel_figures
+from workbench.toolchains.sources import Sources
+
+SOURCE = "instance.hip"
+LIBRARY = "libinstance.so"
+
+
+class CkTileFamily(Family):
+    name = "ck_tile"
+    summary = "CK-Tile's universal GEMM pipelines for AMD GPUs, built by hipcc or clang"
+    layouts = LAYOUTS
+
+    def __init__(self) -> None:
+        super().__init__(Sources.of_folder(bundled("kernels", "ck_tile")))
+
+    @cached_property
+    def _toolchain(self) -> Toolchain:
+        return Toolchain.find()
+
+    def dtypes(self, arch: Architecture) -> tuple[str, ...]:
+        listed = target(arch)
+        return tuple(listed.warp_tiles) if listed else ()
+
+    def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
+        listed = target(arch)
+        if listed is None or dtype not in listed.warp_tiles:
+            raise unknown(f"dtype of {self.name} on {arch.name}", dtype, self.dtypes(arch))
+        warp_tiles = listed.warp_tiles[dtype]
+        line = 64 * 8 // DATATYPES[dtype].bits  # The elements in 64 bytes, a cache line.
+        return tile_engine_knobs(
+            defaults={
+                "tile_m": (128, 256),
+                "tile_n": (128, 256),
+                "tile_k": (line, 2 * line),
+                **shape_values("warp", listed.warps[:1]),
+                **shape_values("warp_tile", warp_tiles[:1]),
+                "pipeline": ("compv3",),
+                "epilogue": ("cshuffle",),
+                "split_k": (1,),
+            },
+            choices={
+                **dict.fromkeys(("tile_m", "tile_n"), (16, 32, 64, 128, 192, 256)),
+                "tile_k": (32, 64, 128, 256),
+                **shape_values("warp", listed.warps),
+                **shape_values("warp_tile", warp_tiles),
+                "pipeline": tuple(PIPELINES),
+                "epilogue": tuple(EPILOGUES),
+                "scheduler": tuple(SCHEDULERS),
+                "split_k": (1, 2, 4, 8, 16, 32),
+            },
+        )
+
+    def kernel_name(self, config: Config, signature: Signature) -> str:
+        return tile_engine_name("gemm_universal", signature.dtype, signature.layout, config) + name_suffix(
+            config
+        )
+
+    def fuses(self, signature: Signature) -> bool:
+        return True
+
+    def reject(self, config: Config, arch: Architecture, signature: Signature) -> str | None:
+        return rules.reject(config, arch, signature)
+
+    def constraints(
+        self, config: Config, arch: Architecture, signature: Signature
+    ) -> Sequence[ShapeConstraint]:
+        return rules.constraints(config, arch, signature)
+
+    def roundings(self, config: Config) -> int:
+        """Each split rounds its own sum, and each atomic add after the first rounds the running one."""
+        return 2 * config["split_k"] - 1
+
+    def compiler(self, arch: Architecture) -> str:
+        self._toolchain.check_target(arch)
+        return str(self._toolchain)
+
+    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
+        toolchain = self._toolchain
+        source = generate(self.sources, self.kernel_name(config, signature), config, arch, signature)
+        command = toolchain.command(arch, SOURCE, LIBRARY)
+
+        def make(folder: Path) -> Figures:
+            (folder / SOURCE).write_text(source)
+            try:
+                run_tool(command, cwd=folder)
+            finally:  # Neither a library nor a diagnosis may be recorded under headers that it did not see.
+                toolchain.check_unchanged()
+            code = code_object((folder / LIBRARY).read_bytes(), arch.name)
+            if code is None:
+                raise CompileError(f"the compiler's output holds no uncompressed code for {arch.name}")
+            (folder / CODE_OBJECT).write_bytes(code)
+            figures = kernel_figures(toolchain.compiler, folder / CODE_OBJECT)
+            return figures | {"threads": Tiling.of(config).threads(arch)}
+
+        folder, figures = cached_build(arch.name, [self.name, self.compiler(arch), source, *command], make)
+        return Artifact(config, arch, signature, folder, figures)
+
+    def disassemble(self, artifact: Artifact) -> str:
+        assert artifact.folder is not None
+        return disassembly(self._toolchain.compiler, artifact.folder / CODE_OBJECT)
+
+    def bind(self, artifact: Artifact, operands: Operands) -> Launch:
+        assert artifact.folder is not None
+        if reason := rules.beyond_offsets(artifact.config, operands.problem):
+            raise UnsupportedError(reason)
+        return Library(artifact.folder / LIBRARY).bind(operands)

@@ -1,0 +1,124 @@
+"""Which universal GEMM instances are legal, and for which shapes."""
+
+from workbench.families.base import not_among
+from workbench.families.ck_tile.source import EPILOGUES, PIPELINES, SCHEDULERS
+from workbench.families.ck_tile.targets import target
+from workbench.families.ck_tile.tiling import OUTPUT_VECTOR, Tiling, k_contiguous, over_lds, unlisted
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import DATATYPES
+from workbench.model.instructions import Dispatch, dispatch, matrix_instructions
+from workbench.model.problem import Problem, Signature
+
+_MAX_GRID_HEIGHT = 65535
+_MAX_BUFFER_BYTES = 2**31
+
+
+def reject(config: Config, arch: Architecture, signature: Signature) -> str | None:
+    tiling = Tiling.of(config)
+    bits = signature.datatype.bits
+    return (
+        _traits(config)
+        or _warps(tiling, arch, signature.dtype)
+        or tiling.indivisible()
+        or _staging(config["pipeline"], tiling, arch, bits)
+        or tiling.uncovered(signature.layout, bits, arch)
+        or tiling.unshuffled(arch)
+    )
+
+
+def instruction(tiling: Tiling, arch: Architecture, dtype: str) -> Dispatch | str:
+    """What CK computes the warp tile with. Where no instruction takes fp8, it widens that to fp32."""
+    if dtype == "fp8" and not matrix_instructions(arch, dtype):
+        dtype = "fp32"
+    return dispatch(arch, dtype, dtype, tiling.warp_tile)
+
+
+def _traits(config: Config) -> str | None:
+    pipeline = config["pipeline"]
+    if reason := (
+        not_among("pipeline", pipeline, PIPELINES)
+        or not_among("epilogue", config["epilogue"], EPILOGUES)
+        or not_among("scheduler", config["scheduler"], SCHEDULERS)
+    ):
+        return reason
+    if pipeline != "mem" and config["scheduler"] == "interwave":
+        return f"{pipeline} has only the intrawave scheduler"
+    if config["split_k"] > 1 and config["epilogue"] != "cshuffle":
+        return "split_k needs the cshuffle epilogue: atomics add pairs, and default stores single elements"
+    if config["split_k"] > _MAX_GRID_HEIGHT:
+        return f"split_k={config['split_k']} is above {_MAX_GRID_HEIGHT}, the height of a grid"
+    return None
+
+
+def _warps(tiling: Tiling, arch: Architecture, dtype: str) -> str | None:
+    listed = target(arch)
+    if listed is None or dtype not in listed.warp_tiles:
+        return f"CK lists no {dtype} warp tile for {arch.name}"
+    if reason := (
+        unlisted("warps", tiling.warps, listed.warps, arch.name)
+        or unlisted("warp tile", tiling.warp_tile, listed.warp_tiles[dtype], f"{dtype} on {arch.name}")
+    ):
+        return reason
+    found = instruction(tiling, arch, dtype)
+    return found if isinstance(found, str) else None
+
+
+def _staging(pipeline: str, tiling: Tiling, arch: Architecture, bits: int) -> str | None:
+    m, n, k = tiling.tile
+    staged_bytes = (m + n) * k * bits // 8
+    if pipeline == "compv4":
+        return over_lds("staging A and B twice, as compv4 does,", 2 * staged_bytes, arch)
+    return over_lds("staging A and B", staged_bytes, arch)
+
+
+def constraints(config: Config, arch: Architecture, signature: Signature) -> list[ShapeConstraint]:
+    """Only a contiguous dimension is constrained: buffer instructions mask whole lines beyond the last."""
+    tiling = Tiling.of(config)
+    accesses = [
+        (
+            "K" if k_contiguous(operand, signature.layout) else dim,
+            tiling.load_vector(operand, signature.layout, signature.datatype.bits, arch),
+            f"{operand} is loaded",
+        )
+        for operand, dim in ("AM", "BN")
+    ]
+    shuffled = min(OUTPUT_VECTOR, config["warp_n"] * config["warp_tile_n"])
+    accesses.append(("N", shuffled if config["epilogue"] == "cshuffle" else 1, "the output is stored"))
+    found = [
+        _whole_tiles(config, dim)
+        for dim in dict.fromkeys(dim for dim, _, _ in accesses)
+        if not config[f"pad_{dim.lower()}"]
+    ]
+    return found + [
+        ShapeConstraint(dim, f"{access} {vector} elements at a time", vector)
+        for dim, vector, access in accesses
+        if vector > 1
+    ]
+
+
+def _whole_tiles(config: Config, dim: str) -> ShapeConstraint:
+    knob, splits = dim.lower(), config["split_k"] if dim == "K" else 1
+    each = f" in each of {splits} splits" if splits > 1 else ""
+    return ShapeConstraint(
+        dim, f"without pad_{knob} tiles have to be whole{each}", config[f"tile_{knob}"] * splits
+    )
+
+
+def beyond_offsets(config: Config, problem: Problem) -> str | None:
+    """Why CK's 32-bit byte offsets would wrap: a limit on products of sizes, which CK does not check."""
+    signature = problem.signature
+    m, n, k = (
+        -(-size // tile) * tile
+        for size, tile in zip((problem.M, problem.N, problem.K), Tiling.of(config).tile, strict=True)
+    )
+    spans_bytes = {
+        "A": signature.datatype.nbytes(m * k),
+        "B": signature.datatype.nbytes(n * k),
+        "the output": DATATYPES[signature.out_dtype].nbytes(m * n),
+    }
+    for operand, span_bytes in spans_bytes.items():
+        if span_bytes >= _MAX_BUFFER_BYTES:
+            return f"{operand} spans {span_bytes} bytes in whole tiles; CK's offsets reach less than 2 GiB"
+    return None

@@ -1,0 +1,104 @@
+"""A CK-Tile config's three nested shapes, and the rules on them that every CK GEMM has."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config
+
+Shape = tuple[int, int, int]
+
+WIDEST_ACCESS_BITS = 128
+OUTPUT_BYTES = 2
+OUTPUT_VECTOR = WIDEST_ACCESS_BITS // 8 // OUTPUT_BYTES
+
+
+class Tiling(NamedTuple):
+    tile: Shape
+    warps: Shape
+    warp_tile: Shape
+
+    @classmethod
+    def of(cls, config: Config) -> "Tiling":
+        return cls(
+            (config["tile_m"], config["tile_n"], config["tile_k"]),
+            (config["warp_m"], config["warp_n"], config["warp_k"]),
+            (config["warp_tile_m"], config["warp_tile_n"], config["warp_tile_k"]),
+        )
+
+    def threads(self, arch: Architecture) -> int:
+        return math.prod(self.warps) * _lanes(arch)
+
+    def indivisible(self) -> str | None:
+        for dim, tile, warps, warp_tile in zip("mnk", *self, strict=True):
+            if tile % (warps * warp_tile):
+                return f"tile_{dim}={tile} is not a multiple of {warps} warps x warp_tile_{dim}={warp_tile}"
+        return None
+
+    def load_vector(self, operand: str, layout: str, bits: int, arch: Architecture) -> int:
+        """The elements in one thread's load of A or B."""
+        rows, k = self._rows(operand), self.tile[2]
+        contiguous = k if k_contiguous(operand, layout) else rows
+        per_thread = rows * k // self.threads(arch)
+        # Below 64 bits CK goes straight to single elements.
+        widths = (WIDEST_ACCESS_BITS // bits, WIDEST_ACCESS_BITS // 2 // bits)
+        return next((width for width in widths if not (contiguous % width or per_thread % width)), 1)
+
+    def uncovered(self, layout: str, bits: int, arch: Architecture) -> str | None:
+        """Why a wave cannot load whole lines of a tile of A or B, which CK's thread map needs."""
+        k, lanes, threads = self.tile[2], _lanes(arch), self.threads(arch)
+        for operand in "AB":
+            rows = self._rows(operand)
+            if rows * k % threads:
+                return f"{operand}'s {rows}x{k} tile does not divide among {threads} threads"
+            vector = self.load_vector(operand, layout, bits, arch)
+            # An operand that is not contiguous in K is transposed in registers, so it has lines both ways.
+            for line in (k,) if k_contiguous(operand, layout) else (k, rows):
+                if line % vector or lanes % (line // vector):
+                    return (
+                        f"a wave of {lanes} lanes, loading {vector} elements each, "
+                        f"cannot cover whole {line}-element lines of {operand}'s tile"
+                    )
+        return None
+
+    def unshuffled(self, arch: Architecture) -> str | None:
+        """Why a wave cannot store whole rows of the output tile."""
+        (m, n, _), lanes = self.tile, _lanes(arch)
+        vector = min(OUTPUT_VECTOR, max(1, n * (m // self.warps[0]) // self.threads(arch)))
+        if lanes % max(1, min(lanes, n // vector)):
+            return (
+                f"a wave of {lanes} lanes, storing {vector} elements each, "
+                f"cannot cover whole {n}-element rows of the output tile"
+            )
+        return None
+
+    def _rows(self, operand: str) -> int:
+        return self.tile["AB".index(operand)]
+
+
+def k_contiguous(operand: str, layout: str) -> bool:
+    return layout[0] == "r" if operand == "A" else layout[1] == "c"
+
+
+def spelled(shape: Shape) -> str:
+    return f"{shape[0]}x{shape[1]}x{shape[2]}"
+
+
+def unlisted(what: str, shape: Shape, accepted: Sequence[Shape], owner: str) -> str | None:
+    if shape in accepted:
+        return None
+    return f"{what} {spelled(shape)}: {owner} has only {', '.join(map(spelled, accepted))}"
+
+
+def over_lds(what: str, needed_bytes: int, arch: Architecture) -> str | None:
+    if arch.shared_bytes is None:
+        return f"the LDS size of {arch.name} is not known; give shared_bytes in its file"
+    if needed_bytes > arch.shared_bytes:
+        return f"{what} needs {needed_bytes} bytes of LDS; {arch.name} has {arch.shared_bytes}"
+    return None
+
+
+def _lanes(arch: Architecture) -> int:
+    assert arch.wave_size is not None  # An architecture with matrix instructions has one.
+    return arch.wave_size
