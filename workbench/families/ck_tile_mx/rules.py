@@ -1,0 +1,116 @@
+"""Which MX GEMM instances are legal, and for which shapes."""
+
+from workbench.families.base import not_among
+from workbench.families.ck_tile.tiling import OUTPUT_BYTES, OUTPUT_VECTOR, Tiling, over_lds, unlisted
+from workbench.families.ck_tile_mx.pipelines import EPILOGUES, NAMES, PIPELINES, Pipeline
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import DataType
+from workbench.model.instructions import dispatch
+from workbench.model.problem import Signature
+
+_LDS_LINE_BYTES = 256  # 64 banks of four bytes. Padding moves successive rows onto other banks.
+_BANK_BYTES = 4
+_PADDING_BYTES = 16
+
+
+def reject(config: Config, arch: Architecture, signature: Signature) -> str | None:
+    if reason := _traits(config, arch):
+        return reason
+    name, tiling, inputs = config["pipeline"], Tiling.of(config), signature.datatype
+    return (
+        _shapes(name, PIPELINES[arch.name][name], tiling, arch, inputs.name)
+        or over_lds("staging A and B twice", staging_bytes(name, tiling, inputs), arch)
+        or over_lds("the epilogue", epilogue_bytes(name, tiling, arch), arch)
+        or _thread_maps(name, tiling, arch, signature)
+    )
+
+
+def _traits(config: Config, arch: Architecture) -> str | None:
+    name, here = config["pipeline"], PIPELINES.get(arch.name, {})
+    if reason := (
+        not_among("pipeline", name, NAMES)
+        or not_among("epilogue", config["epilogue"], EPILOGUES)
+        or not_among("scheduler", config["scheduler"], ["intrawave"])
+    ):
+        return reason
+    if name not in here:
+        return f"{arch.name} has no {name}, only {', '.join(here)}"
+    if config["epilogue"] != here[name].epilogue:
+        return f"{name} has only the {here[name].epilogue} epilogue"
+    for knob in ("pad_k", "persistent"):
+        if config[knob] and arch.name == "gfx1250":
+            return f"MX kernels for gfx1250 have no {knob}"
+    return None
+
+
+def _shapes(name: str, pipeline: Pipeline, tiling: Tiling, arch: Architecture, dtype: str) -> str | None:
+    if reason := (
+        unlisted("warps", tiling.warps, pipeline.warps, f"{name} on {arch.name}")
+        or unlisted("warp tile", tiling.warp_tile, pipeline.warp_tiles(dtype), f"{name} in {dtype}")
+        or tiling.indivisible()
+    ):
+        return reason
+    for dim, size, multiple in zip("mnk", tiling.tile, pipeline.tile_multiple(dtype), strict=True):
+        if size % multiple:
+            return f"tile_{dim}={size} is not a multiple of {multiple}, as {name} needs in {dtype}"
+    k = tiling.tile[2]
+    if name == "comp_async_eight_waves" and dtype == "mxfp4" and k != 128 and k % 256:
+        return f"tile_k={k} is neither 128 nor a multiple of 256, as {name} needs in {dtype}"
+    found = dispatch(arch, dtype, dtype, tiling.warp_tile)
+    return found if isinstance(found, str) else None
+
+
+def _thread_maps(name: str, tiling: Tiling, arch: Architecture, signature: Signature) -> str | None:
+    if name == "comp_async" and arch.name == "gfx950":
+        return tiling.uncovered(signature.layout, signature.datatype.bits, arch) or tiling.unshuffled(arch)
+    return tiling.unshuffled(arch) if name == "comp_async_eight_waves" else None
+
+
+def staging_bytes(name: str, tiling: Tiling, inputs: DataType) -> int:
+    """The LDS for two buffers of each staged operand. A preshuffled B goes straight to registers."""
+    m, n, k = tiling.tile
+    staged = (m,) if name == "weight_preshuffle" else (m, n)
+    return 2 * sum(inputs.nbytes(rows * k) + _padding_bytes(name, rows, k, inputs) for rows in staged)
+
+
+def _padding_bytes(name: str, rows: int, k: int, inputs: DataType) -> int:
+    fp8 = inputs.name == "mxfp8"
+    if name == "comp_async":
+        return _PADDING_BYTES if fp8 else 0
+    if name == "comp_async_eight_waves":
+        return inputs.nbytes(rows * k) // 32 if fp8 or k >= 256 else 0
+    if name == "weight_preshuffle":
+        return 0
+    lines = rows // max(1, _LDS_LINE_BYTES // inputs.nbytes(k))
+    return _PADDING_BYTES * max(0, lines - 1)
+
+
+def epilogue_bytes(name: str, tiling: Tiling, arch: Architecture) -> int:
+    """The LDS that the output tile passes through. The preshuffle pipeline has no limit of this kind."""
+    m, n, _ = tiling.tile
+    if name == "weight_preshuffle":
+        return 0
+    if PIPELINES[arch.name][name].epilogue == "tdm":
+        return OUTPUT_BYTES * m * n
+    if arch.name == "gfx1250":
+        return OUTPUT_BYTES * (m * n + m - 1)
+    rows_per_line = max(1, _LDS_LINE_BYTES // (OUTPUT_BYTES * n))
+    lines, line_bytes = m // rows_per_line, OUTPUT_BYTES * n * rows_per_line
+    padding_bytes = 0 if line_bytes // _BANK_BYTES % 2 else _BANK_BYTES
+    return lines * line_bytes + (lines - 1) * padding_bytes
+
+
+def constraints(config: Config, arch: Architecture) -> list[ShapeConstraint]:
+    """What is known beforehand. On gfx950 the driver also checks how the scales pack, and may still skip."""
+    found = [ShapeConstraint("K", "MX kernels take whole tiles along K, even with pad_k", config["tile_k"])]
+    if arch.name == "gfx950":
+        if not config["pad_n"]:
+            found.append(ShapeConstraint("N", "without pad_n tiles have to be whole", config["tile_n"]))
+        found.append(
+            ShapeConstraint("N", f"the output is stored {OUTPUT_VECTOR} elements at a time", OUTPUT_VECTOR)
+        )
+    elif config["pipeline"] == "weight_preshuffle":
+        found.append(ShapeConstraint("N", "B is preshuffled in whole warp tiles", config["warp_tile_n"]))
+    return found
