@@ -14,6 +14,7 @@ from workbench.model.problem import Problem, Signature
 from workbench.model.space import SearchSpace
 from workbench.numerics.operands import Operands
 from workbench.toolchains.cache import Figures
+from workbench.toolchains.machine_code import inspect_machine_code
 from workbench.toolchains.sources import Sources, digest
 
 Launch = Callable[[], object]
@@ -46,7 +47,9 @@ class Family(ABC):
     name: str
     summary: str
     kind = "gpu"
-    """Where it runs: cpu or gpu."""
+    """Where it runs: cpu, gpu or any."""
+    builds_ahead = True
+    """False where `build` compiles nothing, so that a compile-only sweep would tell nothing."""
     layouts: tuple[str, ...] = ("rcr",)
 
     def __init__(self, sources: Sources) -> None:
@@ -127,7 +130,9 @@ class Family(ABC):
 
     def inspect(self, artifact: Artifact) -> Figures:
         """The build's figures, with what the machine code adds. Slow, so only compile-only sweeps ask."""
-        return artifact.figures
+        return inspect_machine_code(
+            self.disassemble(artifact), artifact.arch, artifact.signature, artifact.figures
+        )
 
     def source_text(self, artifact: Artifact) -> str:
         """The source that was compiled for this kernel. A build leaves it in a file named `instance.*`."""

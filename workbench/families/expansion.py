@@ -8,7 +8,7 @@ from itertools import zip_longest
 from workbench.families.base import Family
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config, Knob
-from workbench.model.errors import unknown
+from workbench.model.errors import InputError, unknown
 from workbench.model.problem import Signature
 from workbench.model.space import SearchSpace
 
@@ -20,9 +20,10 @@ def check_knobs(space: SearchSpace, knobs: Sequence[Knob]) -> None:
         for name, values in product.items():
             if name not in names:
                 raise unknown("knob", name, names)
-            for knob in (knob for knob in knobs if knob.name == name):
-                for value in (values[0], values[-1]) if isinstance(values, range) else values:
-                    knob.check(value)
+            namesakes = [knob for knob in knobs if knob.name == name]  # Of several families.
+            for value in (values[0], values[-1]) if isinstance(values, range) else values:
+                if not any(knob.accepts(value) for knob in namesakes):
+                    raise InputError(f"{name} cannot be {value!r}; accepted: {namesakes[0].accepted}")
 
 
 def expand(

@@ -5,11 +5,16 @@ from importlib import import_module
 from workbench.families.base import Family
 from workbench.model.architecture import Architecture
 from workbench.model.errors import ToolchainError, unknown
+from workbench.model.reading import BASELINE
 
 # In order of preference: the default is the first that can be built for the architecture.
 _CLASSES = {
     "hopper": "hopper.family.HopperFamily",
+    "triton": "triton.family.TritonFamily",
+    "ck_tile": "ck_tile.family.CkTileFamily",
+    "ck_tile_mx": "ck_tile_mx.family.CkTileMxFamily",
     "cpu": "cpu.CpuFamily",
+    BASELINE: "vendor.VendorFamily",
 }
 
 FAMILY_NAMES = tuple(_CLASSES)
@@ -24,7 +29,9 @@ def builtin_family(name: str) -> Family:
 
 
 def families_for(arch: Architecture) -> list[Family]:
-    return [family for family in map(builtin_family, FAMILY_NAMES) if family.dtypes(arch)]
+    """The built-in families that can target `arch`, without the baseline."""
+    families = [builtin_family(name) for name in FAMILY_NAMES if name != BASELINE]
+    return [family for family in families if family.dtypes(arch)]
 
 
 def default_family(arch: Architecture) -> Family:

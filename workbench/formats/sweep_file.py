@@ -25,19 +25,21 @@ def presets(family: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("data", "presets", family).glob("*.json"))}
 
 
+def preset_path(source: SpaceSource, family: str) -> Path | None:
+    """Where `source` is the name of one of `family`'s presets, and of no file here."""
+    return presets(family).get(source) if isinstance(source, str) and not os.path.isfile(source) else None  # noqa: PTH113
+
+
 def load_space(source: SpaceSource, family: str = "") -> SearchSpace:
     """The space in a sweep file, in one of `family`'s presets, or in the same structure in memory."""
     if isinstance(source, SearchSpace):
         return source
     if not isinstance(source, str | os.PathLike):
         return parse_space(source)
-    known = presets(family)
-    path = Path(source).expanduser()
-    if not os.path.exists(path) or (os.path.isdir(path) and str(source) in known):  # noqa: PTH110, PTH112
-        if str(source) not in known:
-            listed = f"; presets of {family}: {', '.join(known)}" if known else ""
-            raise InputError(f"no sweep file or preset {str(source)!r}{listed}")
-        path = known[str(source)]
+    path = preset_path(source, family) or Path(source).expanduser()
+    if not os.path.exists(path):  # noqa: PTH110
+        listed = f"; presets of {family}: {', '.join(presets(family))}" if family and presets(family) else ""
+        raise InputError(f"no sweep file or preset {str(source)!r}{listed}")
     data = parse_json(read_text(path), str(path))
     try:
         return parse_space(data)

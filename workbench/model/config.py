@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from workbench.model.errors import InputError
-
 KnobValue = int | float | str | bool | None
 
 
@@ -57,20 +55,25 @@ class Knob:
     def offered(self) -> tuple[KnobValue, ...]:
         return self.choices or self.default
 
-    def check(self, value: KnobValue) -> None:
-        """Refuses a value of the wrong kind. Whether it is legal is for the family's rules to say."""
-        kinds = {type(choice) for choice in self.offered}
-        if float in kinds:
-            kinds.add(int)
-        too_small = type(value) is int and self.minimum is not None and value < self.minimum
-        # Among numbers a word is a keyword, such as "auto": only the listed ones mean anything.
-        stray_word = isinstance(value, str) and int in kinds and value not in self.offered
-        if type(value) not in kinds or too_small or stray_word:
-            raise InputError(f"{self.name} cannot be {value!r}; accepted: {self._accepted(kinds)}")
+    def accepts(self, value: KnobValue) -> bool:
+        """Whether it is the right kind of value. Whether it is legal is for the family's rules to say."""
+        if type(value) is int and self.minimum is not None and value < self.minimum:
+            return False
+        if (
+            isinstance(value, str) and int in self._kinds
+        ):  # Among numbers a word is a keyword, such as "auto".
+            return value in self.offered
+        return type(value) in self._kinds
 
-    def _accepted(self, kinds: set[type]) -> str:
+    @property
+    def accepted(self) -> str:
         words = [json.dumps(choice) for choice in self.offered if type(choice) not in (int, float)]
-        if int not in kinds:
+        if int not in self._kinds:
             return ", ".join(words)
-        numbers = "numbers" if float in kinds else "whole numbers"
+        numbers = "numbers" if float in self._kinds else "whole numbers"
         return ", ".join([numbers if self.minimum is None else f"{numbers} from {self.minimum}", *words])
+
+    @property
+    def _kinds(self) -> set[type]:
+        kinds = {type(choice) for choice in self.offered}
+        return kinds | {int} if float in kinds else kinds

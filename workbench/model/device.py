@@ -14,6 +14,8 @@ class Device:
     driver: str
     memory_bytes: int
     l2_bytes: int
+    wave_size: int | None = None
+    shared_bytes: int | None = None
     index: int = 0
     """PyTorch's number for it, among the visible devices."""
     uid: str = ""

@@ -33,7 +33,7 @@ def run_tool(command: Sequence[str | Path], cwd: Path | None = None) -> str:
 def diagnosis(log: str) -> str:
     """The first error in a compiler's log, or else the log's end."""
     lines = [line for line in log.splitlines() if line.strip()]
-    errors = [line for line in lines if "error" in line.lower()]
+    errors = [line for line in lines if "error" in line.lower() or "fatal" in line]
     return one_line(errors[0] if errors else " ".join(lines[-3:]))
 
 

@@ -1,0 +1,61 @@
+// What all the pipelines share: the arguments, the launch shape and the map of shared memory.
+#pragma once
+
+// Filled in by launch.py.
+struct Params {
+  TensorMap x, y;
+  TensorMap out, out_tail;  // Boxes of 64 columns, and of the kCols % 64 that remain.
+  unsigned short* out_elements;
+  int rows, cols;  // Of the whole problem.
+  int k_steps;     // Stages that K fills.
+};
+
+constexpr int kWarpgroup = 128;
+constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+
+// A cluster is kSplitK teams. A team's CTAs work on neighbouring tiles, and share their loads.
+constexpr int kTeam = kClusterRows * kClusterCols;
+constexpr int kCluster = kTeam * kSplitK;
+
+// Shared memory: the stages, then the epilogue's staging buffers, then the barriers.
+constexpr int kSliceBytes = (kRows + kCols) * 128;
+constexpr int kStageBytes = kSlices * kSliceBytes;
+constexpr int kStagingBytes = (kCols < 64 ? kCols : 64) * 128;
+constexpr int kStagingOffset = kStages * kStageBytes;
+constexpr int kBarrierOffset = kStagingOffset + kConsumers * kStagingBuffers * kStagingBytes;
+static_assert(kBarrierOffset + (2 * kStages + 1) * 8 <= kSharedBytes, "geometry.py counts otherwise");
+
+__device__ inline Shared full_barrier(int stage) { return shared_memory() + kBarrierOffset + 8 * stage; }
+__device__ inline Shared empty_barrier(int stage) { return full_barrier(kStages + stage); }
+__device__ inline Shared partials_barrier() { return full_barrier(2 * kStages); }
+
+// Named barriers, plus the consumer's index. Number 0 is __syncthreads()'s.
+constexpr int kEpilogueBarrier = 1;
+constexpr int kTurnBarrier = kEpilogueBarrier + kConsumers;
+
+// This CTA's place in its cluster.
+struct Place {
+  int rank = blockIdx.x % kCluster;
+  int row = rank % kClusterRows;
+  int col = rank / kClusterRows % kClusterCols;
+  int split = rank / kTeam;
+};
+
+struct Tile {
+  int row, col;  // Of its first element.
+};
+
+// Of each 8 columns in a band, a thread holds two neighbours in row `16 * warp + lane / 4`, then the two
+// that lie 8 rows below.
+using Accumulators = float[kBands][kCols / 2];
+
+// The producer needs few registers. What it gives up lets the consumers hold larger tiles.
+__device__ inline void become_producer() {
+  if constexpr (kProducerRegisters > 0) shrink_registers<kProducerRegisters>();
+}
+
+__device__ inline void become_consumer() {
+  if constexpr (kConsumerRegisters > 0) grow_registers<kConsumerRegisters>();
+}
+
+#define KERNEL extern "C" __global__ __launch_bounds__(kThreads, 1) CLUSTER void

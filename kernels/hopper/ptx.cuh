@@ -1,0 +1,165 @@
+// The PTX that the kernels need, one instruction a function. NVRTC has no standard headers.
+#pragma once
+
+using u32 = unsigned int;
+using u64 = unsigned long long;
+
+// An address in shared memory. One from in_cta() may lie in another CTA of the cluster.
+using Shared = u32;
+
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+__device__ inline Shared shared_memory() {
+  // The 128-byte swizzle repeats every 1024 bytes, and is keyed to the address.
+  extern __shared__ __align__(1024) char base[];
+  return static_cast<Shared>(__cvta_generic_to_shared(base));
+}
+
+// Goes through a shuffle so that the compiler knows it to be the same across the warp.
+__device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+
+// True in one lane of a converged warp, always the same one.
+__device__ inline bool elect_one() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
+
+template <int kRegisters>
+__device__ inline void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+__device__ inline void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+// ---- Named barriers and clusters
+
+__device__ inline void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ inline void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Orders no ordinary store: a releasing arrival would wait for a fence across the whole GPU.
+__device__ inline void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
+__device__ inline Shared in_cta(Shared address, int rank) {
+  Shared mapped;
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(mapped) : "r"(address), "r"(rank));
+  return mapped;
+}
+
+// ---- mbarriers: a phase completes once its arrivals and its expected bytes are all in
+
+__device__ inline void mbarrier_init(Shared barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+__device__ inline void mbarrier_publish_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+__device__ inline void mbarrier_arrive(Shared barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void mbarrier_arrive_remote(Shared barrier) {
+  asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+__device__ inline void mbarrier_arrive_expecting(Shared barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+__device__ inline void mbarrier_wait(Shared barrier, u32 phase) {
+#ifdef WATCHDOG
+  asm volatile(
+      "{ .reg .pred done; .reg .u64 t0, t1; mov.u64 t0, %%clock64;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@done bra out; mov.u64 t1, %%clock64; sub.u64 t1, t1, t0; setp.lt.u64 done, t1, 2000000000; @done bra retry; trap; out: }" ::"r"(barrier), "r"(phase)
+      : "memory");
+#else
+  asm volatile(
+      "{ .reg .pred done;\n"
+      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+      "@!done bra retry; }" ::"r"(barrier), "r"(phase)
+      : "memory");
+#endif
+}
+
+// ---- TMA. It reads zeros beyond a matrix's edge and drops writes there, which takes care of partial tiles.
+
+__device__ inline void tma_prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+__device__ inline void tma_load(Shared to, const TensorMap& map, int inner, int outer, Shared barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
+      ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier) : "memory");
+}
+
+// One read from L2 lands at the same address, and counts on the same barrier, in every CTA of `ranks`.
+__device__ inline void tma_multicast(Shared to, const TensorMap& map, int inner, int outer, Shared barrier,
+                                     unsigned short ranks) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      " [%0], [%1, {%2, %3}], [%4], %5;"
+      ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"(ranks) : "memory");
+}
+
+__device__ inline void tma_store(const TensorMap& map, int inner, int outer, Shared from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3];\n"
+      "cp.async.bulk.commit_group;" ::"l"(&map), "r"(inner), "r"(outer), "r"(from) : "memory");
+}
+
+// Waits until at most kPending of this thread's stores are still reading shared memory.
+template <int kPending>
+__device__ inline void tma_wait_for_reads() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
+
+// TMA and wgmma see a thread's ordinary shared-memory stores only after this.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// ---- Shared memory
+
+// Stores 8x8 matrices of 16-bit elements, one a register. Lane i gives the address of row i % 8 of matrix i / 8.
+template <bool kTranspose>
+__device__ inline void store_matrices(Shared row, u32 a, u32 b, u32 c, u32 d) {
+  if constexpr (kTranspose)
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+                 ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+template <bool kTranspose>
+__device__ inline void store_matrices(Shared row, u32 a, u32 b) {
+  if constexpr (kTranspose)
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.trans.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(a), "r"(b) : "memory");
+  else
+    asm volatile("stmatrix.sync.aligned.m8n8.x2.shared.b16 [%0], {%1, %2};" ::"r"(row), "r"(a), "r"(b) : "memory");
+}
+
+// Stores 16 bytes in another CTA, and counts them on a barrier there.
+__device__ inline void send(Shared to, const float* values, Shared barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier) : "memory");
+}
+
+__device__ inline void load_shared(float* values, Shared from) {
+  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3]) : "r"(from) : "memory");
+}

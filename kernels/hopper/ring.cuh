@@ -1,0 +1,95 @@
+// The ring of stages between the producer and the consumers.
+//
+// A stage's `full` barrier completes when TMA has delivered all its bytes. Its `empty` barrier completes
+// when every warp that reads it has let go, in every CTA of the team, since a multicast overwrites the
+// stage in all of them.
+#pragma once
+#include "kernel.cuh"
+
+struct Cursor {
+  int stage = 0;
+  u32 phase = 0;
+
+  __device__ Shared address() const { return shared_memory() + stage * kStageBytes; }
+
+  __device__ void advance() {
+    if (++stage == kStages) stage = 0, phase ^= 1;
+  }
+
+  __device__ void skip(int steps) {
+    stage += steps;
+    phase ^= stage / kStages % 2;
+    stage %= kStages;
+  }
+};
+
+// Called by all threads. `readers` is how many of this CTA's warpgroups read each stage.
+__device__ inline void open_ring(const Params& p, int readers) {
+  if (threadIdx.x == 0) {
+    tma_prefetch_map(p.x);
+    tma_prefetch_map(p.y);
+  }
+  if (const int stage = threadIdx.x - 32; 0 <= stage && stage < kStages) {
+    mbarrier_init(full_barrier(stage), 1);
+    mbarrier_init(empty_barrier(stage), readers * 4 * kTeam);
+    if (kSplitK > 1 && stage == 0) mbarrier_init(partials_barrier(), 1);
+    mbarrier_publish_init();
+  }
+  __syncthreads();
+  if constexpr (kTeam > 1) cluster_sync();
+}
+
+// The one thread that issues every load.
+struct Producer {
+  Cursor cursor;
+  Place place;
+
+  __device__ static bool is_this_thread() { return threadIdx.x < 32 && elect_one(); }
+
+  __device__ void load(const Params& p, Tile tile, int first_step, int steps) {
+    for (int step = first_step; step < first_step + steps; ++step) {
+      // A new barrier counts the phase before its first as complete, so the first lap does not wait.
+      mbarrier_wait(empty_barrier(cursor.stage), cursor.phase ^ 1);
+      mbarrier_arrive_expecting(full_barrier(cursor.stage), kStageBytes);
+#pragma unroll
+      for (int slice = 0; slice < kSlices; ++slice) {
+        const Shared x = cursor.address() + slice * kSliceBytes;
+        const int k = (step * kSlices + slice) * kSliceK;
+        load_share<kRows, kClusterCols, kClusterRows>(x, p.x, k, tile.row, place.col);
+        load_share<kCols, kClusterRows, 1>(x + kRows * 128, p.y, k, tile.col, place.row);
+      }
+      cursor.advance();
+    }
+  }
+
+  // A CTA's barriers must outlive the other CTAs' last arrivals on them.
+  __device__ void close() {
+    if constexpr (kTeam > 1)
+      for (int i = 0; i < kStages; ++i, cursor.advance())
+        mbarrier_wait(empty_barrier(cursor.stage), cursor.phase ^ 1);
+  }
+
+ private:
+  // kSharers CTAs, kRankStride apart, need the same kLines. Each fetches its share for all of them.
+  template <int kLines, int kSharers, int kRankStride>
+  __device__ void load_share(Shared to, const TensorMap& map, int k, int first_line, int share) {
+    if constexpr (kSharers == 1) {
+      tma_load(to, map, k, first_line, full_barrier(cursor.stage));
+    } else {
+      u32 ranks = 0;
+      for (int i = 0; i < kSharers; ++i) ranks |= 1u << (place.rank + (i - share) * kRankStride);
+      const int line = share * (kLines / kSharers);
+      tma_multicast(to + line * 128, map, k, first_line + line, full_barrier(cursor.stage), ranks);
+    }
+  }
+};
+
+// Called by a whole warp once its wgmmas have read the stage.
+__device__ inline void release(int stage) {
+  const int lane = threadIdx.x % 32;
+  if constexpr (kTeam == 1) {
+    if (lane == 0) mbarrier_arrive(empty_barrier(stage));
+  } else {
+    if (lane < kTeam) mbarrier_arrive_remote(in_cta(empty_barrier(stage), Place().split * kTeam + lane));
+  }
+}

@@ -1,0 +1,75 @@
+import os
+import shutil
+import textwrap
+from pathlib import Path
+
+import pytest
+
+from workbench.engine.devices import survey_gpus
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_collection_modifyitems(items):
+    needing_gpu = [item for item in items if item.get_closest_marker("gpu")]
+    if needing_gpu and not (survey := survey_gpus()).devices:
+        for item in needing_gpu:
+            item.add_marker(pytest.mark.skip(reason=f"gpu: {survey.why_none}"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With NO_SKIPS set, a missing tool is a failure. Only a GPU and other people's sample files may be absent."""
+    report = yield
+    if report.skipped and os.environ.get("NO_SKIPS") and not item.get_closest_marker("gpu"):
+        _fail_unless_excused(report)
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    report = yield
+    if report.skipped and os.environ.get("NO_SKIPS"):
+        _fail_unless_excused(report)
+    return report
+
+
+def _fail_unless_excused(report):
+    reason = report.longrepr[2].removeprefix("Skipped: ")
+    if not reason.startswith(("gpu", "samples")):
+        report.outcome, report.longrepr = "failed", f"skipped although NO_SKIPS is set: {reason}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_folders(tmp_path_factory):
+    """No test touches the user's own cache, settings or store."""
+    home = tmp_path_factory.mktemp("home")
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("CACHE", "CONFIG", "LOCKS", "DB"):
+            patch.setenv(f"GEMM_WORKBENCH_{name}", str(home / name.lower()))
+        patch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])))
+        yield
+
+
+@pytest.fixture
+def db(tmp_path):
+    return tmp_path / "results.db"
+
+
+@pytest.fixture
+def write(tmp_path):
+    """Writes an indented block of text to a file, and gives its path."""
+
+    def write(name, text):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(textwrap.dedent(text).lstrip("\n"))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def tool():
+    """The path of a program, or a skip that names it."""
+    return lambda name: shutil.which(name) or pytest.skip(f"{name} is not installed")

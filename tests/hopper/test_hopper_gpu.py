@@ -1,0 +1,94 @@
+import subprocess
+import sys
+
+import pytest
+
+import workbench
+from workbench.engine.devices import survey_gpus
+
+pytestmark = pytest.mark.gpu
+
+PLAIN = {"split_k": 1, "cluster_m": 1, "cluster_n": 1, "swap_ab": False}
+SWAPPED = PLAIN | {"swap_ab": True}
+MULTICAST = {"cluster_m": [1, 2], "cluster_n": [1, 2]}
+SPACES = {
+    "cooperative": [
+        PLAIN | {"tile_m": 128, "tile_n": 256, "epilogue": ["direct", "overlap"]} | MULTICAST,
+        PLAIN | {"tile_m": [64, 192, 256], "tile_n": [24, 136], "raster": "m", "raster_width": 2},
+        PLAIN | {"tile_m": [192, 256], "tile_n": 96, "epilogue": "overlap", "stages": 2, "tile_k": 128},
+        SWAPPED | {"tile_m": [8, 80, 200], "tile_n": [64, 192, 256]},
+        SWAPPED | {"tile_m": 160, "tile_n": 128, "cluster_m": 4, "epilogue": "overlap"},
+    ],
+    "pingpong": [
+        PLAIN | {"tile_m": 128, "tile_n": 208} | MULTICAST,
+        PLAIN | {"tile_m": 64, "tile_n": [40, 256], "stages": [2, "auto"]},
+        SWAPPED | {"tile_m": [16, 104], "tile_n": [64, 128], "tile_k": [64, 128]},
+    ],
+    "splitk": [
+        PLAIN | {"tile_m": 128, "tile_n": 256, "split_k": 2} | MULTICAST,
+        PLAIN | {"tile_m": [64, 192, 256], "tile_n": 72, "split_k": [3, 4]},
+        SWAPPED | {"tile_m": [8, 48], "tile_n": [64, 128], "split_k": [2, 8], "stages": 4},
+    ],
+}
+RAGGED = [(1, 8, 8), (7, 264, 520), (129, 136, 72), (333, 1000, 1032), (2500, 3080, 200)]
+ONE_TO_EIGHT_K_STEPS = [(1300, 3592, 64 * steps) for steps in range(1, 9)]
+
+
+@pytest.fixture(autouse=True)
+def _hopper():
+    if survey_gpus().devices[0].arch != "sm_90":
+        pytest.skip("gpu: needs an H100 or H200")
+
+
+def space_of(*pipelines):
+    return [product | {"pipeline": pipeline} for pipeline in pipelines for product in SPACES[pipeline]]
+
+
+def test_every_pipeline_is_right_on_ragged_shapes_and_short_k(db):
+    problems = workbench.load_problems(RAGGED + ONE_TO_EIGHT_K_STEPS, dtype="bf16")
+    problems += workbench.load_problems(RAGGED[-2:], dtype="fp16")
+    results = workbench.sweep(
+        [*problems, (64, 64, 100)], space_of(*SPACES), family="hopper", db=db, progress=False
+    )
+
+    assert results.failures[["M", "N", "K", "kernel", "reason"]].to_numpy().tolist() == []
+    own = results.df[results.df["family"] == "hopper"]
+    ok = own[own["status"] == "ok"]
+    assert set(ok["config"]) == set(own["config"])
+    assert set(ok["timing"]) == {"graph"}
+    assert ok["samples"].min() >= 3
+    assert own[own["K"] == 100]["reason"].str.contains("K=100 is not a multiple of 8: TMA").all()
+
+
+def test_memcheck_is_clean_for_each_pipeline(tool, write):
+    script = write(
+        "launch_each.py",
+        f"""
+        import torch
+        from workbench import Problem
+        from workbench.numerics.operands import Operands
+        from workbench.workflows.plan import plan_sweep
+        from workbench.workflows.target import choose_target
+
+        space = {[product | {"pipeline": name} for name in SPACES for product in SPACES[name][::2]]!r}
+        plan = plan_sweep({RAGGED[1:4]!r}, space, choose_target("hopper", "sm_90", compile_only=True))
+        for p in plan.problems:
+            a, b = (torch.randn(rows, p.K).bfloat16() for rows in (p.M, p.N))
+            expected = a.float() @ b.float().T
+            a, b = a.cuda(), b.cuda()
+            for kernel, illegal in plan.cells(p):
+                if not illegal:
+                    out = torch.empty(p.M, p.N, dtype=a.dtype, device="cuda")
+                    artifact = kernel.family.build(kernel.config, plan.target.arch, kernel.signature)
+                    kernel.family.bind(artifact, Operands(p, a, b, out))()
+                    torch.testing.assert_close(out.cpu().float(), expected, rtol=0.01, atol=0.01)
+                    print("launched", kernel.config["pipeline"])
+        """,
+    )
+    # Without the caching allocator each tensor is an allocation of its own, whose edges memcheck knows.
+    command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool("compute-sanitizer"), "--tool=memcheck"]
+    done = subprocess.run([*command, sys.executable, script], capture_output=True, text=True, timeout=300)
+
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "ERROR SUMMARY: 0 errors" in done.stdout
+    assert all(f"launched {pipeline}" in done.stdout for pipeline in SPACES)

@@ -1,0 +1,65 @@
+"""`gemm-workbench`. Data goes to standard output; progress and notes go to standard error."""
+
+import os
+import sys
+from typing import Annotated, NoReturn
+
+import typer
+
+from workbench import __version__
+from workbench.cli import doctor, expand, lab, shapes, sweep
+from workbench.model.errors import WorkbenchError, one_line
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (lab.lab, doctor.doctor, shapes.shapes, expand.expand, sweep.sweep):
+    app.command()(command)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Sweep, check and time GEMM kernels.
+
+    Exit status: 0 fine; 1 a kernel failed, or a problem has no ok kernel but the baseline; 2 bad input.
+    """
+
+
+def run(arguments: list[str]) -> int:
+    try:
+        status = app(arguments or ["--help"], prog_name="gemm-workbench", standalone_mode=False)
+        sys.stdout.flush()
+    except WorkbenchError as error:
+        return _refuse(error)
+    except (KeyboardInterrupt, typer.Abort):
+        return INTERRUPTED
+    except BrokenPipeError:  # As under `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except Exception as error:
+        if not hasattr(
+            error, "format_message"
+        ):  # Typer's releases keep their usage errors in different places.
+            raise
+        return _refuse(error.format_message())
+    return status or 0
+
+
+def _refuse(message: object) -> int:
+    print(f"error: {one_line(message, 1000)}", file=sys.stderr)
+    return BAD_INPUT
+
+
+def main() -> NoReturn:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,90 @@
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Exit, Option
+
+import workbench
+from workbench.cli import options
+from workbench.model.errors import InputError
+
+_FAILURES_SHOWN = 5
+_WINNER_COLUMNS = [
+    "M",
+    "N",
+    "K",
+    "dtype",
+    "kernel",
+    "latency_us",
+    "tflops",
+    "baseline_us",
+    "speedup",
+    "stage",
+]
+
+
+def sweep(
+    problems: Annotated[list[str], Option(help="A file, a suite, or shapes as MxNxK,MxNxK. Can repeat.")],
+    space: options.Space = None,
+    family: options.Families = None,
+    dtype: options.Dtype = None,
+    layout: options.Layout = None,
+    arch: options.Arch = None,
+    db: Annotated[Path | None, Option(help="The result store. Default: your own; see doctor.")] = None,
+    csv: Annotated[Path | None, Option(help="Write a row for each problem and kernel here.")] = None,
+    mode: Annotated[str, Option(help="burst rests between samples; sustained heats the card.")] = "burst",
+    seed: options.Seed = 0,
+    fresh: Annotated[
+        bool, Option("--fresh", help="Measure again what the store holds, and keep both.")
+    ] = False,
+    compile_only: Annotated[
+        bool, Option("--compile-only", help="Build and inspect, but run nothing.")
+    ] = False,
+    max_instances: options.MaxInstances = None,
+    kernel_timeout: Annotated[float, Option(min=0.001, help="Seconds for one kernel on one problem.")] = 60,
+    time_budget: Annotated[float | None, Option(min=0.001, help="Stop after this many seconds.")] = None,
+) -> None:
+    """Compile, check and time kernels, and print the best for each problem as CSV."""
+    from workbench.results import columns
+    from workbench.results.csv_file import check_writable, csv_text
+    from workbench.results.results import store_path
+
+    if csv is not None:
+        if csv.expanduser().resolve() == store_path(db).resolve():
+            raise InputError(f"--csv and --db are both {csv}")
+        check_writable(csv.expanduser())
+    try:
+        results = workbench.sweep(
+            problems,
+            space,
+            family=family,
+            dtype=dtype,
+            layout=layout,
+            arch=arch,
+            db=db,
+            mode=mode,
+            seed=seed,
+            fresh=fresh,
+            compile_only=compile_only,
+            max_instances=max_instances,
+            kernel_timeout_s=kernel_timeout,
+            time_budget_s=time_budget,
+        )
+    except KeyboardInterrupt:
+        print("Interrupted. The finished rows are stored, and the same command resumes.", file=sys.stderr)
+        raise
+    if csv is not None:
+        results.to_csv(csv)
+
+    compiled = results.df[results.df["status"] == "compiled"].drop_duplicates("kernel")
+    table = (
+        compiled[["kernel", *columns.FIGURES]]
+        if len(compiled)
+        else results.best(vendor=False)[_WINNER_COLUMNS]
+    )
+    print(csv_text(table), end="")
+    print(results, file=sys.stderr)
+    for row in results.failures.drop_duplicates("kernel").head(_FAILURES_SHOWN).itertuples():
+        print(f"{row.status}: {row.kernel} on {row.M}x{row.N}x{row.K}: {row.reason}", file=sys.stderr)
+    print(f"Stored as run {results.run} in {results.path}", file=sys.stderr)
+    raise Exit(0 if results.passed else 1)

@@ -1,0 +1,97 @@
+"""One problem's memory on the device: rotating copies of the operands between guard bands."""
+
+from functools import cached_property
+
+from workbench.engine.footprint import operand_sets
+from workbench.model.device import Device
+from workbench.model.problem import Problem
+from workbench.model.reading import Status
+from workbench.numerics.arrays import Arrays
+from workbench.numerics.check import Verdict, check
+from workbench.numerics.inputs import as_operands, draw_inputs
+from workbench.numerics.operands import Array, Operands
+from workbench.numerics.reference import chunks, compute_reference
+
+_GUARD_BYTES = 4096
+_GUARD = 0x5A
+_NAN = 0xFF
+"""A float of any width made of this byte is NaN."""
+
+
+class Arena:
+    def __init__(self, problem: Problem, device: Device, arrays: Arrays) -> None:
+        self.problem = problem
+        self._arrays = arrays
+        self._count, self.cold = operand_sets(problem, device)
+        self._pristine = draw_inputs(problem, arrays)
+        self._inputs = {name: self._guarded(x.nbytes) for name, x in self._pristine.items()}
+        self._output = self._guarded(problem.output_bytes)
+        self._reset()
+
+    @cached_property
+    def sets(self) -> list[Operands]:
+        inputs = {
+            name: _body(self._inputs[name], x.nbytes).view(x.dtype).reshape(self._count, *x.shape)
+            for name, x in self._pristine.items()
+        }
+        return [
+            as_operands(self.problem, {name: x[i] for name, x in inputs.items()}, self._outputs[i])
+            for i in range(self._count)
+        ]
+
+    def poison(self) -> None:
+        """Fills the outputs with NaN, so that no kernel can pass on what another wrote."""
+        _body(self._output, self.problem.output_bytes)[...] = _NAN
+
+    def verify_first(self, roundings: int) -> Verdict:
+        """After a launch on the first set alone. Damage to the other sets shows in `verify_all`."""
+        verdict = check(self._outputs[:1], self.problem, self._reference, self._arrays, roundings)
+        return verdict if verdict.status is Status.OK else self.repair() or verdict
+
+    def verify_all(self, roundings: int) -> Verdict:
+        return self.repair() or check(self._outputs, self.problem, self._reference, self._arrays, roundings)
+
+    def repair(self) -> Verdict | None:
+        """If a kernel wrote anywhere but its output, says where, and makes all as new for the next one."""
+        where = self._damage()
+        if where is None:
+            return None
+        self._pristine = draw_inputs(self.problem, self._arrays)  # A stray write can have gone anywhere.
+        self._reset()
+        return Verdict(Status.MISMATCH, where)
+
+    def _damage(self) -> str | None:
+        end = _GUARD_BYTES + self.problem.output_bytes
+        if (self._output[:, :_GUARD_BYTES] != _GUARD).any() | (self._output[:, end:] != _GUARD).any():
+            return "wrote outside its output"
+        for name, x in self._pristine.items():
+            word = "int64" if x.nbytes % 8 == 0 else "uint8"
+            wanted = self._arrays.view(self._bytes(x), word)
+            found = self._arrays.view(_body(self._inputs[name], x.nbytes), word)
+            if any((found[:, part] != wanted[part]).any() for part in chunks(len(wanted), self._count)):
+                return f"modified its input {name}"
+        return None
+
+    @cached_property
+    def _outputs(self) -> Array:
+        typed = self._arrays.view(
+            _body(self._output, self.problem.output_bytes), self.problem.signature.out_dtype
+        )
+        return typed.reshape(self._count, self.problem.M, self.problem.N)
+
+    def _reset(self) -> None:
+        for name, x in self._pristine.items():
+            self._inputs[name][...] = _NAN  # So that reading past an input's end shows in the output.
+            _body(self._inputs[name], x.nbytes)[...] = self._bytes(x)
+        self._output[...] = _GUARD
+        self._reference = compute_reference(as_operands(self.problem, self._pristine, None), self._arrays)
+
+    def _guarded(self, nbytes: int) -> Array:
+        return self._arrays.empty((self._count, nbytes + -nbytes % _GUARD_BYTES + 2 * _GUARD_BYTES), "uint8")
+
+    def _bytes(self, x: Array) -> Array:
+        return self._arrays.view(x.reshape(-1), "uint8")
+
+
+def _body(guarded: Array, nbytes: int) -> Array:
+    return guarded[:, _GUARD_BYTES : _GUARD_BYTES + nbytes]

@@ -1,0 +1,119 @@
+"""Checking and timing one kernel on one problem. This runs in the timing worker."""
+
+import math
+import statistics
+import time
+from dataclasses import dataclass, field
+
+from workbench.engine.arena import Arena
+from workbench.engine.protocol import Protocol
+from workbench.engine.timer import Replay, Timer
+from workbench.families.base import Artifact, Family
+from workbench.model.architecture import Architecture
+from workbench.model.problem import Problem
+from workbench.model.reading import Reading, Stage, Status
+from workbench.numerics.check import Verdict
+
+_PEAK_MARGIN = 1.25
+"""Datasheet peaks assume a lower clock than a cool card can reach."""
+_LONG_ENOUGH = 0.7
+"""The share of the wanted duration at which a replay is kept rather than recorded again, longer."""
+_MAX_LAUNCHES = 2048
+
+
+class RejectedError(Exception):
+    """A kernel failed a check."""
+
+    def __init__(self, verdict: Verdict) -> None:
+        self.verdict = verdict
+
+
+@dataclass
+class Trial:
+    """A kernel that has passed its first check, and its samples so far."""
+
+    artifact: Artifact
+    roundings: int
+    replay: Replay
+    estimate_us: float
+    samples_us: list[float] = field(default_factory=list)
+    error: float | None = None
+
+
+class Bench:
+    def __init__(self, arena: Arena, timer: Timer, protocol: Protocol) -> None:
+        self.arena = arena
+        self.timer = timer
+        self.protocol = protocol
+
+    def enter(self, family: Family, artifact: Artifact, sample_us: float) -> Trial:
+        """Checks one plain launch, then records a replay that lasts about `sample_us`."""
+        roundings = family.roundings(artifact.config)
+        launches = [family.bind(artifact, self.arena.sets[0])]
+        self.arena.poison()
+        launches[0]()
+        self.timer.synchronize()
+        _require(self.arena.verify_first(roundings))
+
+        launches += [family.bind(artifact, operands) for operands in self.arena.sets[1:]]
+        replay = self.timer.record(launches)
+        estimate_us = self.timer.sample(replay, 0)[0]
+        # A replay's first run includes its upload, and an empty one takes no time at all.
+        if replay.launches * estimate_us < 4 * sample_us:
+            estimate_us = max(self.timer.sample(replay, 0)[0], 1e-3)
+        rotation_us = replay.launches * estimate_us
+        if rotation_us < _LONG_ENOUGH * sample_us:
+            rotations = min(math.ceil(sample_us / rotation_us), max(1, _MAX_LAUNCHES // len(launches)))
+            replay = self.timer.record(launches * rotations)
+            self.timer.sample(replay, 0)
+        return Trial(artifact, roundings, replay, estimate_us)
+
+    def sample(self, trial: Trial, count: int, fastest_us: float = math.inf) -> None:
+        """The rest matches the work done, not the time taken: a slow kernel draws less power."""
+        rest_us = self.protocol.rest * trial.replay.launches * min(trial.estimate_us, fastest_us)
+        trial.samples_us += self.timer.sample(trial.replay, rest_us, count)
+
+    def verify(self, trial: Trial) -> None:
+        """Checks what the replays since the last `poison` wrote."""
+        verdict = self.arena.verify_all(trial.roundings)
+        own_stream = "; does it launch on the current stream?" if trial.replay.timing == "graph" else ""
+        hint = own_stream if "unwritten" in verdict.reason else ""
+        _require(Verdict(verdict.status, f"when launched again: {verdict.reason}{hint}", verdict.error))
+        trial.error = max(trial.error or 0, verdict.error or 0)
+
+    def heat(self, trial: Trial) -> None:
+        """Runs back to back until the card has settled at its power limit."""
+        until = time.monotonic() + self.protocol.heat_s
+        while time.monotonic() < until:
+            self.timer.sample(trial.replay, 0, count=4)
+
+    def reading(self, trial: Trial, stage: Stage) -> Reading:
+        latency_us = statistics.median(trial.samples_us)
+        _require(_plausible(self.arena.problem, trial.artifact.arch, latency_us))
+        return Reading(
+            Status.OK,
+            stage=stage,
+            samples_us=tuple(round(sample, 4) for sample in trial.samples_us),
+            error=trial.error,
+            timing=trial.replay.timing,
+            cache="cold" if self.arena.cold else "warm",
+            clock_mhz=self.timer.clock_mhz(),
+        )
+
+
+def _plausible(problem: Problem, arch: Architecture, latency_us: float) -> Verdict:
+    tflops = problem.flops / max(latency_us, 1e-9) / 1e6
+    # The fastest format's peak: fp32 may be emulated in a narrower one, and still pass the check.
+    element = problem.signature.datatype.element
+    peak = arch.peak_tflops.get("fp16" if element == "fp32" else element)
+    if peak is not None and tflops > _PEAK_MARGIN * peak:
+        reason = (
+            f"{tflops:.0f} TFLOPS is above the hardware's peak of {peak:g}, so the work was not all timed"
+        )
+        return Verdict(Status.FAILED, reason)
+    return Verdict(Status.OK)
+
+
+def _require(verdict: Verdict) -> None:
+    if verdict.status is not Status.OK:
+        raise RejectedError(verdict)

@@ -1,0 +1,51 @@
+"""What the engine is given, and what it gives back."""
+
+from dataclasses import dataclass, field
+
+from workbench.families.base import Family
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config
+from workbench.model.device import Device
+from workbench.model.problem import Problem, Signature
+from workbench.model.reading import Reading
+from workbench.toolchains.cache import Figures
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One build. The problems that can use it share the same object."""
+
+    family: Family
+    config: Config
+    signature: Signature
+
+
+@dataclass
+class Job:
+    """One problem's kernels. They meet in one final, on one device."""
+
+    problem: Problem
+    todo: list[Kernel] = field(default_factory=list)
+    screened_us: dict[Kernel, float] = field(default_factory=dict)
+    """The screening latency of each kernel that is `ok`, from this sweep or an earlier one."""
+    final_of: dict[Kernel, object] = field(default_factory=dict)
+    """For the kernels whose latest reading is a final one, something that tells which final it was."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    arch: Architecture
+    device: Device | None
+    """None to compile only."""
+    mode: str = "burst"
+    seed: int = 0
+    kernel_timeout_s: float = 60
+    compile_timeout_s: float = 1200
+
+
+@dataclass(frozen=True)
+class Outcome:
+    problem: Problem
+    kernel: Kernel
+    reading: Reading
+    figures: Figures

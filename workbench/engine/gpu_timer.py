@@ -1,0 +1,80 @@
+"""Timing on a GPU: graph replays between events. PyTorch gives the same calls on CUDA and on ROCm."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from workbench.engine import nvml
+from workbench.engine.timer import Replay, Timer, in_turn
+from workbench.families.base import Launch
+from workbench.model.device import Device
+from workbench.numerics.arrays import TorchArrays
+
+_LEAD_IN_US = 80
+"""The shortest rest. The host queues the replay meanwhile, so its launch cost falls outside the events."""
+_CALIBRATION_CYCLES = 2_000_000
+
+
+class GpuTimer(Timer):
+    def __init__(self, device: Device) -> None:
+        torch.cuda.set_device(device.index)
+        torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+        self.arrays = TorchArrays(f"cuda:{device.index}")
+        self._device = device
+        self._cycles_per_us = 1.0
+        spin = Replay(partial(torch.cuda._sleep, _CALIBRATION_CYCLES), 1, "eager")
+        self._cycles_per_us = _CALIBRATION_CYCLES / min(self.sample(spin, 0, count=5))
+
+    def record(self, launches: Sequence[Launch]) -> Replay:
+        run = in_turn(launches)
+        graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+        try:
+            # Not `with torch.cuda.graph(...)`, which empties the allocator's cache every time.
+            graph.capture_begin(pool=pool)
+            try:
+                run()
+            finally:
+                graph.capture_end()
+        except Exception:
+            self._abandon_capture(pool)
+            return Replay(run, len(launches), "eager")
+        return Replay(partial(_replay, graph, launches), len(launches), "graph")
+
+    def sample(self, replay: Replay, rest_us: float, count: int = 1) -> list[float]:
+        events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
+        stream = torch.cuda.current_stream()
+        for start, end in events:
+            # One spinning thread draws next to no power, and times the rest better than the host could.
+            torch.cuda._sleep(int(max(rest_us, _LEAD_IN_US) * self._cycles_per_us))
+            start.record(stream)
+            replay.run()
+            if replay.timing == "eager":
+                self.synchronize()  # Or work on a stream of the kernel's own would go untimed.
+            end.record(stream)
+        self.synchronize()
+        return [start.elapsed_time(end) * 1e3 / replay.launches for start, end in events]
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def clock_mhz(self) -> int | None:
+        return nvml.clock_mhz(self._device.uid)
+
+    def _abandon_capture(self, pool: Any) -> None:
+        """A failed capture leaves the allocator and the random generator believing that it goes on."""
+        with suppress(RuntimeError, AttributeError):
+            torch._C._cuda_endAllocateToPool(self._device.index, pool)
+        torch.cuda.set_stream(torch.cuda.Stream())
+        with suppress(RuntimeError):
+            torch.cuda._sleep(1)  # Collects the capture's error, which is reported once more.
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin()
+        torch.cuda._sleep(1)
+        graph.capture_end()
+
+
+def _replay(graph: Any, kept_alive: object) -> None:
+    graph.replay()

@@ -1,0 +1,38 @@
+"""The numbers of the timing method, for each mode."""
+
+from dataclasses import dataclass, replace
+
+MIN_SAMPLES = 3
+EXTRA_SAMPLES = 4
+HOPEFUL_WITHIN = 1.2
+"""Screening stops at MIN_SAMPLES for a kernel that is slower than this times its family's best so far."""
+
+FINALISTS = 5
+FINALIST_WITHIN = 1.08
+"""Each family sends up to FINALISTS kernels to the final, of those this close to its best."""
+
+
+@dataclass(frozen=True)
+class Protocol:
+    screening_sample_us: float
+    final_sample_us: float
+    final_rounds: int
+    rest: float
+    """Idle time before a sample, as a share of the sample's length."""
+    heat_s: float
+    """Back-to-back load before each batch of samples."""
+
+
+_PROTOCOLS = {
+    "burst": Protocol(screening_sample_us=300, final_sample_us=1000, final_rounds=11, rest=1, heat_s=0),
+    "sustained": Protocol(screening_sample_us=2000, final_sample_us=20_000, final_rounds=7, rest=0, heat_s=1),
+}
+
+
+def protocol_for(mode: str, kind: str) -> Protocol:
+    protocol = _PROTOCOLS[mode]
+    if kind == "cpu":  # Interrupts and other processes disturb a core for longer than they do a GPU.
+        return replace(
+            protocol, screening_sample_us=2000, final_sample_us=max(5000, protocol.final_sample_us)
+        )
+    return protocol

@@ -1,0 +1,1 @@
+"""CUDA C++ kernels for H100 and H200: TMA, wgmma and warp specialisation."""

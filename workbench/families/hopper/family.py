@@ -1,0 +1,106 @@
+"""The `hopper` family: its knobs, and its build."""
+
+from pathlib import Path
+
+import jinja2
+
+from workbench.families.base import Artifact, Family, Launch
+from workbench.families.hopper import rules
+from workbench.families.hopper.geometry import Geometry
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config, Knob
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.paths import bundled
+from workbench.model.problem import Signature
+from workbench.numerics.operands import Operands
+from workbench.toolchains import nvrtc
+from workbench.toolchains.cache import Figures, cached_build
+from workbench.toolchains.sass import disassemble_cubin
+from workbench.toolchains.sources import Sources
+
+_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space")
+_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+_TILES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
+
+_KNOBS = (
+    Knob("pipeline", rules.PIPELINES, help="How the consumer warpgroups divide the work"),
+    Knob("tile_m", (16, 64, 128, 256), _TILES, "Rows of C in a tile"),
+    Knob("tile_n", (64, 128, 256), _TILES, "Columns of C in a tile"),
+    Knob("tile_k", (64,), (64, 128, 256), "Elements of K in a stage"),
+    Knob("stages", ("auto",), ("auto", 2, 3, 4, 5, 6, 8), "Stages in the ring; auto is as many as fit"),
+    Knob("split_k", (1, 2, 4), (1, 2, 3, 4, 6, 8), "CTAs that share a tile's K, in the splitk pipeline"),
+    Knob("cluster_m", (1, 2), (1, 2, 4), "CTAs along M that share B by multicast"),
+    Knob("cluster_n", (1,), (1, 2, 4), "CTAs along N that share A by multicast"),
+    Knob("swap_ab", (False, True), help="Give wgmma B first, so that tile_m can go down to 8"),
+    Knob("epilogue", ("direct",), rules.EPILOGUES, "overlap stores a tile during the next one's main loop"),
+    Knob("raster", ("n",), rules.RASTERS, "The axis along which tiles are handed out"),
+    Knob("raster_width", (8,), (1, 2, 4, 8, 16), "Clusters across each strip of the raster"),
+)
+
+
+class HopperFamily(Family):
+    name = "hopper"
+    summary = "CUDA C++ with TMA and wgmma, for H100 and H200"
+
+    def __init__(self) -> None:
+        super().__init__(Sources.of_folder(bundled("kernels", "hopper")))
+
+    def dtypes(self, arch: Architecture) -> tuple[str, ...]:
+        return tuple(_PTX_TYPES) if arch.name == "sm_90" else ()
+
+    def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
+        return _KNOBS
+
+    def reject(self, config: Config, arch: Architecture, signature: Signature) -> str | None:
+        return rules.reject(config, signature)
+
+    def resolve(self, config: Config, arch: Architecture, signature: Signature) -> Config:
+        return Config(config, stages=Geometry.of(config, signature).stages)
+
+    def constraints(self, config: Config, arch: Architecture, signature: Signature) -> list[ShapeConstraint]:
+        return rules.constraints(config, signature)
+
+    def kernel_name(self, config: Config, signature: Signature) -> str:
+        form = (
+            "{pipeline}_{tile_m}x{tile_n}x{tile_k}_s{stages}_c{cluster_m}x{cluster_n}_r{raster}{raster_width}"
+        )
+        parts = [self.name, signature.dtype, form.format_map(config)]
+        parts += [f"k{config['split_k']}"] if config["split_k"] > 1 else []
+        parts += ["swap"] if config["swap_ab"] else []
+        parts += [config["epilogue"]] if config["epilogue"] != "direct" else []
+        return "_".join(parts)
+
+    def compiler(self, arch: Architecture) -> str:
+        return "NVRTC {}.{}".format(*nvrtc.version())
+
+    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
+        geometry = Geometry.of(config, signature)
+        template = jinja2.Template(
+            self.sources.text("instance.cu.j2"), trim_blocks=True, keep_trailing_newline=True
+        )
+        source = template.render(
+            name=self.kernel_name(config, signature),
+            g=geometry,
+            input_type=_PTX_TYPES[signature.dtype],
+            output_type=_PTX_TYPES[signature.out_dtype],
+        )
+
+        def make(folder: Path) -> Figures:
+            cubin, log = nvrtc.compile_cubin(source, self.sources.files, _OPTIONS)
+            (folder / "kernel.cubin").write_bytes(cubin)
+            (folder / "instance.cu").write_text(source)
+            (folder / "compile.log").write_text(log)
+            figures = nvrtc.ptxas_figures(log)
+            return figures | {"shared_bytes": geometry.shared_bytes, "threads": geometry.threads}
+
+        key = [self.compiler(arch), *_OPTIONS, self.sources.hash, source]
+        return Artifact(config, arch, signature, *cached_build(arch.name, key, make))
+
+    def bind(self, artifact: Artifact, operands: Operands) -> Launch:
+        from workbench.families.hopper.launch import HopperLaunch
+
+        return HopperLaunch(artifact, operands)
+
+    def disassemble(self, artifact: Artifact) -> str:
+        assert artifact.folder is not None
+        return disassemble_cubin(artifact.folder / "kernel.cubin")

@@ -1,0 +1,154 @@
+"""All that follows from a config: warpgroups, registers and shared memory.
+
+In the kernel's terms a tile is `rows` by `cols`: M by N, or N by M when A and B are swapped.
+"""
+
+from dataclasses import dataclass, replace
+
+from workbench.model.config import Config
+from workbench.model.problem import Signature
+
+WARPGROUP = 128
+BAND_ROWS = 64
+"""The rows of one wgmma."""
+SLICE_BYTES = 128
+"""The widest swizzle, and so the most of K that one TMA box can hold."""
+SHARED_BYTES = 232_448
+MAX_STAGES = 32
+
+_BARRIER_BYTES = 8 * (2 * MAX_STAGES + 1)
+_WORKING_REGISTERS = 24
+"""What a consumer needs beside its tile: addresses, descriptors and counters."""
+_REGISTER_SPLITS = {2: (24, 240), 3: (24, 160)}
+"""Registers a thread for the producer and for each consumer: together, the 512 that the SM has."""
+_ENOUGH_STAGES = 4
+"""Below this many, loads stall on DRAM latency, which costs more than a narrow epilogue."""
+
+
+@dataclass(frozen=True)
+class Geometry:
+    pipeline: str
+    swap: bool
+    rows: int
+    cols: int
+    slice_k: int
+    slices: int
+    stages: int
+    cluster_rows: int
+    cluster_cols: int
+    split_k: int
+    raster_along_rows: bool
+    raster_width: int
+    overlap_epilogue: bool
+
+    @classmethod
+    def of(cls, config: Config, signature: Signature) -> "Geometry":
+        swap = config["swap_ab"]
+        row_axis, col_axis = "nm" if swap else "mn"
+        slice_k = SLICE_BYTES * 8 // signature.datatype.bits
+        geometry = cls(
+            pipeline=config["pipeline"],
+            swap=swap,
+            rows=config[f"tile_{row_axis}"],
+            cols=config[f"tile_{col_axis}"],
+            slice_k=slice_k,
+            slices=max(1, config["tile_k"] // slice_k),
+            stages=0,
+            cluster_rows=config[f"cluster_{row_axis}"],
+            cluster_cols=config[f"cluster_{col_axis}"],
+            split_k=config["split_k"],
+            raster_along_rows=config["raster"] == row_axis,
+            raster_width=config["raster_width"],
+            overlap_epilogue=config["epilogue"] == "overlap",
+        )
+        stages = geometry._most_stages() if config["stages"] == "auto" else config["stages"]
+        return replace(geometry, stages=stages)
+
+    @property
+    def bands(self) -> int:
+        """The bands of a tile that one consumer holds."""
+        total = self.rows // BAND_ROWS
+        return total if self.pipeline == "pingpong" else total // self.consumers
+
+    @property
+    def consumers(self) -> int:
+        total = self.rows // BAND_ROWS
+        return 2 if self.pipeline == "pingpong" or total % 2 == 0 else total
+
+    @property
+    def threads(self) -> int:
+        return (self.consumers + 1) * WARPGROUP
+
+    @property
+    def cluster_size(self) -> int:
+        return self.cluster_rows * self.cluster_cols * self.split_k
+
+    @property
+    def registers_needed(self) -> int:
+        accumulators = self.bands * self.cols // 2
+        held = accumulators // 2 + _WORKING_REGISTERS // 2 if self.overlap_epilogue else 0
+        return accumulators + held + _WORKING_REGISTERS
+
+    @property
+    def registers_available(self) -> int:
+        return _REGISTER_SPLITS.get(self.consumers, (0, 255))[1]
+
+    @property
+    def widest_cols(self) -> int:
+        """ptxas holds each wgmma to the registers that a thread has at launch, before any are moved."""
+        return min(256, (self._launch_registers - _WORKING_REGISTERS - 2) // 4 * 8)
+
+    @property
+    def producer_registers(self) -> int:
+        return self._register_split[0]
+
+    @property
+    def consumer_registers(self) -> int:
+        return self._register_split[1]
+
+    @property
+    def stage_bytes(self) -> int:
+        return self.slices * (self.rows + self.cols) * SLICE_BYTES
+
+    @property
+    def staging_buffers(self) -> int:
+        """For each consumer: one for each chunk of its tile, or as many as the stages leave room for."""
+        if self.pipeline == "splitk":
+            return 0
+        room = SHARED_BYTES - _BARRIER_BYTES - self.stages * self.stage_bytes
+        return max(1, min(self.bands * -(-self.cols // 64), room // self._staging_bytes))
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.staging_buffers * self._staging_bytes + _BARRIER_BYTES
+
+    @property
+    def partials_bytes(self) -> int:
+        """What a split-K CTA sets aside for the partial sums of its share of the tile."""
+        share = -(-self.bands * (self.cols // 8) // self.split_k)
+        return self.split_k * share * self.consumers * WARPGROUP * 16
+
+    @property
+    def _staging_bytes(self) -> int:
+        """One buffer for each consumer."""
+        return self.consumers * min(self.cols, 64) * SLICE_BYTES
+
+    @property
+    def _launch_registers(self) -> int:
+        return 512 // (self.consumers + 1)
+
+    @property
+    def _register_split(self) -> tuple[int, int]:
+        """(0, 0) where an even split is ample. Moving registers takes them all, so bars a second CTA."""
+        ample = self.registers_needed + _WORKING_REGISTERS <= self._launch_registers
+        return (0, 0) if ample else _REGISTER_SPLITS.get(self.consumers, (0, 0))
+
+    def _most_stages(self) -> int:
+        def beside(buffers: int) -> int:
+            return (SHARED_BYTES - _BARRIER_BYTES - buffers * self._staging_bytes) // self.stage_bytes
+
+        if self.pipeline == "splitk":
+            fitting = beside(0)
+        else:
+            fitting = beside(2) if beside(2) >= _ENOUGH_STAGES else beside(1)
+        return max(2, min(fitting, MAX_STAGES))

@@ -1,0 +1,78 @@
+"""Which Hopper configs are legal, and on which shapes."""
+
+from collections.abc import Iterator
+
+from workbench.families.base import not_among
+from workbench.families.hopper.geometry import BAND_ROWS, MAX_STAGES, SHARED_BYTES, Geometry
+from workbench.model.config import Config
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.problem import Signature
+
+PIPELINES = ("cooperative", "pingpong", "splitk")
+EPILOGUES = ("direct", "overlap")
+RASTERS = ("m", "n")
+
+_MAX_BOX_LINES = 256
+_MAX_CLUSTER = 8
+_MAX_RASTER_WIDTH = 64
+_TMA_STRIDE_BYTES = 16
+_MAX_SIZE = 2**30
+"""Leaves the kernel's 32-bit coordinates room for the tiles that overhang the edge."""
+
+
+def reject(config: Config, signature: Signature) -> str | None:
+    return next(filter(None, _objections(config, signature)), None)
+
+
+def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
+    """Lazy, so that each rule can count on those before it."""
+    yield not_among("pipeline", config["pipeline"], PIPELINES)
+    yield not_among("epilogue", config["epilogue"], EPILOGUES)
+    yield not_among("raster", config["raster"], RASTERS)
+    if (config["pipeline"] == "splitk") != (config["split_k"] > 1):
+        yield "the splitk pipeline needs split_k of 2 or more, and the others need 1"
+    if config["epilogue"] == "overlap" and config["pipeline"] != "cooperative":
+        yield "only the cooperative pipeline has the overlap epilogue"
+    if config["raster_width"] > _MAX_RASTER_WIDTH:
+        yield f"raster_width is at most {_MAX_RASTER_WIDTH}"
+
+    rows, cols = ("tile_n", "tile_m") if config["swap_ab"] else ("tile_m", "tile_n")
+    for knob, step in ((rows, BAND_ROWS), (cols, 8)):
+        if config[knob] % step or config[knob] > _MAX_BOX_LINES:
+            yield f"with swap_ab={config['swap_ab']}, wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES}"
+
+    geometry = Geometry.of(config, signature)
+    if config["tile_k"] % geometry.slice_k:
+        yield f"tile_k must be a multiple of {geometry.slice_k}, the width of the 128-byte swizzle"
+    if geometry.cluster_size > _MAX_CLUSTER:
+        yield f"cluster_m x cluster_n x split_k is {geometry.cluster_size}; a cluster holds {_MAX_CLUSTER} CTAs"
+    for tile, sharers in (("tile_m", "cluster_n"), ("tile_n", "cluster_m")):
+        if config[tile] % (8 * config[sharers]):
+            yield f"multicast splits {tile} between {sharers} CTAs, in whole groups of 8 lines"
+    if geometry.registers_needed > geometry.registers_available:
+        yield f"needs about {geometry.registers_needed} registers a thread, of {geometry.registers_available}"
+    if geometry.cols > geometry.widest_cols:
+        yield f"{geometry.consumers} consumers have registers for {cols} up to {geometry.widest_cols}"
+    if not 2 <= geometry.stages <= MAX_STAGES:
+        yield f"stages must be from 2 to {MAX_STAGES}"
+    if geometry.shared_bytes > SHARED_BYTES:
+        yield f"needs {geometry.shared_bytes} bytes of shared memory, of {SHARED_BYTES}"
+    if geometry.split_k > 1 and geometry.partials_bytes > geometry.stages * geometry.stage_bytes:
+        yield f"the partial sums need {geometry.partials_bytes} bytes, more than the stages that they reuse"
+
+
+def constraints(config: Config, signature: Signature) -> list[ShapeConstraint]:
+    why = f"TMA needs rows that are multiples of {_TMA_STRIDE_BYTES} bytes"
+    found = [
+        ShapeConstraint("K", why, multiple_of=_TMA_STRIDE_BYTES * 8 // signature.datatype.bits),
+        ShapeConstraint("N", why, multiple_of=_TMA_STRIDE_BYTES // 2),
+        *(ShapeConstraint(dim, "coordinates are 32-bit", maximum=_MAX_SIZE) for dim in "MNK"),
+    ]
+    if (split_k := config["split_k"]) > 1:
+        least = (split_k - 1) * config["tile_k"] + 1
+        found.append(ShapeConstraint("K", f"each of {split_k} splits needs a K step", minimum=least))
+    for dim in "MN":
+        if (ctas := config[f"cluster_{dim.lower()}"]) > 1:
+            least = (ctas - 1) * config[f"tile_{dim.lower()}"] + 1
+            found.append(ShapeConstraint(dim, f"each of {ctas} CTAs along {dim} needs a tile", minimum=least))
+    return found

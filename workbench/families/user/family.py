@@ -1,0 +1,117 @@
+"""The family that a kernel file makes."""
+
+import inspect
+import platform
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache, partial
+from importlib import metadata
+from pathlib import Path, PurePosixPath
+
+from workbench.families.base import Artifact, Family, Launch, UnsupportedError
+from workbench.families.user.describe import Description
+from workbench.families.user.loading import Snapshot
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config, Knob
+from workbench.model.errors import InputError
+from workbench.model.problem import Signature
+from workbench.model.space import SearchSpace
+from workbench.numerics.operands import Operands
+from workbench.results.columns import RESERVED
+from workbench.toolchains.cache import Figures, cached_build
+
+_PACKAGES = {"cpu": ("numpy", "numba"), "gpu": ("torch", "triton")}
+
+
+class UserFamily(Family):
+    summary = "Your own kernel file"
+    builds_ahead = False
+
+    def __init__(self, description: Description, space: SearchSpace) -> None:
+        super().__init__(description.sources)
+        self.name = PurePosixPath(description.main).name
+        self.kind = description.kind
+        self.layouts = description.layouts
+        self._description = description
+        ours = {theirs: knob for knob, theirs in description.aliases.items()}
+        self._space = SearchSpace(
+            tuple(
+                {ours.get(name, name): values for name, values in product.items()}
+                for product in space.products
+            )
+        )
+        for knob in self._space.knob_names:
+            if knob in RESERVED:
+                raise InputError(f"SPACE cannot have a knob {knob!r}, which is the name of a result column")
+            theirs = description.aliases.get(knob, knob)
+            if description.keywords is not None and theirs not in description.keywords:
+                raise InputError(f"SPACE has the knob {theirs!r}, but the kernel takes no such keyword")
+
+    def dtypes(self, arch: Architecture) -> tuple[str, ...]:
+        return self._description.dtypes if arch.kind == self.kind else ()
+
+    def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
+        return tuple(
+            Knob(name, tuple(self._space.values(name)), minimum=None) for name in self._space.knob_names
+        )
+
+    def space(self, arch: Architecture, dtype: str) -> SearchSpace:
+        return self._space
+
+    def fuses(self, signature: Signature) -> bool:
+        keywords = self._description.keywords
+        return keywords is None or "operands" in keywords or set(signature.d_operands) <= set(keywords)
+
+    def roundings(self, config: Config) -> int:
+        return self._description.roundings
+
+    def kernel_name(self, config: Config, signature: Signature) -> str:
+        return "_".join(
+            [self.name.removesuffix(".py"), *(f"{knob}={value}" for knob, value in config.items())]
+        )
+
+    def compiler(self, arch: Architecture) -> str:
+        versions = [f"Python {platform.python_version()}"]
+        for package in _PACKAGES[self.kind]:
+            with suppress(metadata.PackageNotFoundError):
+                versions.append(f"{package} {metadata.version(package)}")
+        return ", ".join(versions)
+
+    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
+        """Only lays the snapshot out. Whatever the file compiles, it compiles when it is first called."""
+
+        def make(folder: Path) -> Figures:
+            self.sources.write(folder / "sources")
+            return {}
+
+        folder, _ = cached_build("user", [self.sources.hash], make)
+        return Artifact(config, arch, signature, folder / "sources", {})
+
+    def bind(self, artifact: Artifact, operands: Operands) -> Launch:
+        snapshot = _snapshot(artifact.folder, self._description.main, self._description.import_roots)
+        snapshot.activate()
+        module, aliases = snapshot.module, self._description.aliases
+        config = {aliases.get(knob, knob): value for knob, value in artifact.config.items()}
+        if hasattr(module, "reject") and (reason := module.reject(operands.problem, **config)):
+            raise UnsupportedError(reason if isinstance(reason, str) else "its reject() said no")
+        # Views of its own, so that reshaping one in place affects no other kernel.
+        own = replace(operands, a=operands.a[...], b=operands.b[...], out=operands.out[...])
+        if not hasattr(module, "prepare"):
+            return partial(
+                _launch, snapshot, partial(module.gemm, own.a, own.b, own.out, **own.extras, **config)
+            )
+        call = module.prepare(own.problem, own, **config)
+        if not callable(call) or inspect.isclass(call):
+            raise TypeError(f"prepare() must return the call to time, not {type(call).__name__}")
+        return partial(_launch, snapshot, call)
+
+    def source_text(self, artifact: Artifact) -> str:
+        return self.sources.text(self._description.main)
+
+
+_snapshot = cache(Snapshot)
+
+
+def _launch(snapshot: Snapshot, call: Launch) -> None:
+    snapshot.activate()
+    call()

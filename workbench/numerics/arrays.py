@@ -1,0 +1,72 @@
+"""The few operations in which NumPy and PyTorch differ. The rest of `numerics` serves both alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from workbench.numerics.operands import Array
+
+_LONG_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+class Arrays(ABC):
+    """Types are named as in the rest of the workbench: bf16, fp32, uint8."""
+
+    @abstractmethod
+    def type(self, name: str) -> Any: ...
+
+    @abstractmethod
+    def empty(self, shape: Sequence[int], name: str) -> Array:
+        """Aligned to at least 256 bytes."""
+
+    @abstractmethod
+    def normal(self, shape: Sequence[int], name: str, seed: int) -> Array: ...
+
+    @abstractmethod
+    def cast(self, x: Array, name: str) -> Array: ...
+
+    def view(self, x: Array, name: str) -> Array:
+        """The same bytes as another type."""
+        return x.view(self.type(name))
+
+
+class NumpyArrays(Arrays):
+    def type(self, name: str) -> Any:
+        long_name = _LONG_NAMES.get(name, name)
+        return np.dtype(getattr(ml_dtypes, long_name, long_name))
+
+    def empty(self, shape: Sequence[int], name: str) -> Array:
+        nbytes = int(np.prod(shape)) * self.type(name).itemsize
+        raw = np.empty(nbytes + 256, np.uint8)
+        start = -raw.ctypes.data % 256
+        return self.view(raw[start : start + nbytes], name).reshape(shape)
+
+    def normal(self, shape: Sequence[int], name: str, seed: int) -> Array:
+        return self.cast(np.random.default_rng(seed).standard_normal(shape, np.float32), name)
+
+    def cast(self, x: Array, name: str) -> Array:
+        return x.astype(self.type(name), copy=False)
+
+
+class TorchArrays(Arrays):
+    def __init__(self, device: str) -> None:
+        import torch
+
+        self._torch = torch
+        self._device = torch.device(device)
+
+    def type(self, name: str) -> Any:
+        return getattr(self._torch, _LONG_NAMES.get(name, name))
+
+    def empty(self, shape: Sequence[int], name: str) -> Array:
+        return self._torch.empty(shape, dtype=self.type(name), device=self._device)
+
+    def normal(self, shape: Sequence[int], name: str, seed: int) -> Array:
+        generator = self._torch.Generator(self._device).manual_seed(seed)
+        return self.empty(shape, name).normal_(generator=generator)
+
+    def cast(self, x: Array, name: str) -> Array:
+        return x.to(self.type(name))

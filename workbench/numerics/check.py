@@ -1,0 +1,82 @@
+"""The element-wise error check. A norm would hide one wrong tile among thousands of right ones."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from workbench.model.problem import Problem
+from workbench.model.reading import Status
+from workbench.numerics.arrays import Arrays
+from workbench.numerics.operands import Array
+from workbench.numerics.reference import Reference, chunks
+
+_ULP = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
+"""The gap between neighbouring values, relative to the smaller one, at its widest."""
+_SMALLEST = {"fp32": 2.0**-126, "fp16": 2.0**-24, "bf16": 2.0**-126}
+_FP32_ROUNDING = 2.0**-24
+_LARGEST_PARTIAL_SUM = 4
+"""In units of the typical one."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    status: Status
+    reason: str = ""
+    error: float | None = None
+
+
+def accumulation_allowance(problem: Problem, roundings: int) -> float:
+    """The error that summing may leave, relative to the typical size of a partial sum.
+
+    Rounding to nearest wanders as the root of K. Tensor cores truncate, which drifts in proportion to K.
+    """
+    in_fp32 = _FP32_ROUNDING * (24 * math.sqrt(problem.K) + problem.K / 2)
+    in_output_type = _ULP[problem.signature.out_dtype] / 2 * _LARGEST_PARTIAL_SUM
+    return in_fp32 + (roundings - 1) * in_output_type
+
+
+def check(
+    outputs: Array, problem: Problem, reference: Reference, arrays: Arrays, roundings: int = 1
+) -> Verdict:
+    """Holds `outputs`, [copies, M, N], to one ulp of each element plus the accumulation allowance."""
+    out_dtype = problem.signature.out_dtype
+    col_allowance = reference.col_scale * accumulation_allowance(problem, roundings)
+    worst = 0.0
+    with np.errstate(all="ignore"):
+        for rows in chunks(problem.M, len(outputs) * problem.N):
+            expected = reference.values[rows]
+            bound = abs(expected)
+            bound *= _ULP[out_dtype]
+            bound += reference.row_scale[rows, None] * col_allowance
+            bound += _SMALLEST[out_dtype]
+            deviation = abs(arrays.cast(outputs[:, rows], "fp32") - expected)
+            within = deviation <= bound  # False for NaN.
+            if not within.all():
+                return _failure(outputs, rows, within, reference, bound, arrays)
+            worst = max(worst, float(deviation.max()))
+    return Verdict(Status.OK, error=worst / reference.largest if reference.largest else worst)
+
+
+def _failure(
+    outputs: Array, rows: slice, within: Array, reference: Reference, bound: Array, arrays: Arrays
+) -> Verdict:
+    first_wrong = int(arrays.cast(within, "uint8").argmin())
+    copy, row, col = (int(i) for i in np.unravel_index(first_wrong, tuple(within.shape)))
+    allowed, row = float(bound[row, col]), rows.start + row
+    output = outputs[copy]
+    unwritten = zeros = 0
+    worst = 0.0
+    for part in chunks(len(output), output.shape[1]):
+        values = arrays.cast(output[part], "fp32")
+        unwritten += int((values != values).sum())
+        zeros += int((values == 0).sum())
+        worst = max(worst, float(abs(values - reference.values[part]).max()))
+    size = math.prod(output.shape)
+    if zeros == size:
+        return Verdict(Status.ZERO, "the output is all zeros", 1.0)
+    if unwritten:
+        return Verdict(Status.MISMATCH, f"{unwritten:,} of {size:,} output elements are unwritten or NaN")
+    got, expected = float(output[row, col]), float(reference.values[row, col])
+    reason = f"C[{row},{col}] is {got:.7g}, not {expected:.7g} within {allowed:.2g}"
+    return Verdict(Status.MISMATCH, reason, worst / reference.largest if math.isfinite(worst) else None)

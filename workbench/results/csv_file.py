@@ -1,0 +1,59 @@
+"""Writing a DataFrame as CSV."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.model.errors import InputError, StoreError
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_SQLITE_HEADER = b"SQLite format 3\0"
+
+
+def csv_text(frame: pd.DataFrame) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    texts = [name for name, dtype in frame.dtypes.items() if pd.api.types.is_string_dtype(dtype)]
+    safe = frame.assign(**{name: frame[name].astype(object).map(_as_text) for name in texts})
+    return safe.rename(columns=_as_text).to_csv(index=False, float_format="%.7g", lineterminator="\n")
+
+
+def check_writable(path: Path) -> None:
+    """For finding out before a long sweep, not after it."""
+    try:
+        if path.is_dir():
+            raise InputError(f"cannot write {path}: it is a folder")
+        if path.is_file():
+            with path.open("rb") as file:
+                if file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
+                    raise InputError(f"{path} is a database; a CSV would overwrite it")
+        if not _is_stream(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+
+
+def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    """By rename, so that a full disk leaves an earlier file whole."""
+    check_writable(path)
+    target = path if _is_stream(path) else path.resolve()
+    staged = path if _is_stream(path) else target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        staged.write_text(csv_text(frame), encoding="utf-8")
+        if staged != target:
+            staged.replace(target)
+    except OSError as error:
+        if staged != target:
+            staged.unlink(missing_ok=True)
+        raise StoreError(f"cannot write {path}: {error.strerror}") from None
+
+
+def _is_stream(path: Path) -> bool:
+    return str(path) in ("/dev/stdout", "/dev/stderr") or (path.exists() and not path.is_file())
+
+
+def _as_text(value: Any) -> Any:
+    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value

@@ -1,0 +1,92 @@
+"""Opening a store's SQLite file safely.
+
+It keeps SQLite's rollback journal: write-ahead logging needs shared memory, which a network file system
+does not have. Every write is one immediate transaction, so concurrent writers wait for each other.
+"""
+
+import sqlite3
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from workbench.model.errors import InputError, StoreError
+from workbench.results.schema import APPLICATION_ID, MIGRATIONS
+
+_BUSY_TIMEOUT_S = 120
+
+
+class Database:
+    def __init__(self, path: Path, create: bool) -> None:
+        self.path = path
+        try:
+            if path.is_dir():
+                raise InputError(f"{path} is a folder, not a result store")
+            if create:
+                path.parent.mkdir(parents=True, exist_ok=True)
+            elif not path.exists():
+                raise InputError(f"there is no result store at {path}")
+        except OSError as error:
+            raise StoreError(f"cannot open the store {path}: {error.strerror}") from None
+        with self._explained():
+            self.connection = sqlite3.connect(path, timeout=_BUSY_TIMEOUT_S, isolation_level=None)
+        try:
+            self._migrate(create)
+        except BaseException:
+            self.close()
+            raise
+
+    @contextmanager
+    def transaction(self, write: bool) -> Iterator[sqlite3.Connection]:
+        with self._explained():
+            self.connection.execute("BEGIN IMMEDIATE" if write else "BEGIN")
+            try:
+                yield self.connection
+                self.connection.commit()
+            except BaseException:
+                self.connection.rollback()
+                raise
+
+    def close(self) -> None:
+        self.connection.close()
+
+    def _migrate(self, create: bool) -> None:
+        with self.transaction(write=False):
+            if self._version(create) == len(MIGRATIONS):
+                return
+        with self.transaction(write=True) as sql:
+            for statements in MIGRATIONS[self._version(create) :]:  # Another process may have been first.
+                for statement in statements:
+                    sql.execute(statement)
+            sql.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+            sql.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+    def _version(self, may_be_empty: bool) -> int:
+        application, version, tables = (
+            self.connection.execute(query).fetchone()[0]
+            for query in (
+                "PRAGMA application_id",
+                "PRAGMA user_version",
+                "SELECT count(*) FROM sqlite_master",
+            )
+        )
+        if may_be_empty and not (application or version or tables):
+            return 0
+        if application != APPLICATION_ID:
+            raise InputError(f"{self.path} is not a result store")
+        if version > len(MIGRATIONS):
+            raise InputError(
+                f"{self.path} has format {version}, from a newer release: upgrade gemm-workbench"
+            )
+        return version
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except sqlite3.Error as error:
+            code = getattr(error, "sqlite_errorname", "")
+            if code == "SQLITE_NOTADB":
+                raise InputError(f"{self.path} is not a result store") from None
+            full = code.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
+            advice = "; if the disk is full, free some space: stored rows are safe, and a rerun resumes"
+            raise StoreError(f"cannot use the store {self.path}: {error}{advice if full else ''}") from None

@@ -1,0 +1,114 @@
+"""A store's tables as DataFrames."""
+
+import json
+import sqlite3
+from typing import Any
+
+import pandas as pd
+
+from workbench.model.datatypes import DATATYPES
+from workbench.model.reading import BASELINE, Status
+from workbench.results import columns
+
+_READING_COLUMNS = (
+    "id, run_id AS run, device_id, problem_id, kernel_id, stage, status, reason, latency_us, noise, error, "
+    "samples, timing, cache, clock_mhz, time"
+)
+_IN_RUN = """id IN (SELECT id FROM readings WHERE run_id = :run UNION ALL
+    SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id WHERE u.run_id = :run)"""
+
+
+def read_runs(sql: sqlite3.Connection) -> pd.DataFrame:
+    runs = _query(
+        sql, "SELECT id AS run, started, origin, mode, seed, cells, outcome, elapsed_s, details FROM runs"
+    )
+    runs["started"] = _as_time(runs["started"])
+    details = pd.DataFrame([json.loads(text) for text in runs.pop("details")], index=runs.index)
+    return runs.join(details).set_index("run")
+
+
+def read_readings(sql: sqlite3.Connection, run: int | None, with_samples: bool = False) -> pd.DataFrame:
+    """Every reading, oldest first: of the whole store, or those that one run made or resumed from."""
+    wanted = _READING_COLUMNS + (", samples_us" if with_samples else "")
+    where = "" if run is None else f"WHERE {_IN_RUN}"
+    frame = _query(sql, f"SELECT {wanted} FROM readings {where} ORDER BY id", run=run)
+    kernels, knobs = _read_kernels(sql, frame["kernel_id"])
+    for key, table in (
+        ("problem_id", _read_problems(sql, run)),
+        ("kernel_id", kernels),
+        ("device_id", _query(sql, "SELECT * FROM devices").set_index("id")),
+        ("run", _query(sql, "SELECT id, mode, origin FROM runs").set_index("id")),
+    ):
+        frame = frame.join(table, on=key)
+    frame = frame.astype({"latency_us": float, "noise": float, "error": float, "clock_mhz": "Int64"})
+    frame["time"] = _as_time(frame["time"])
+    frame["tflops"] = 2e-6 * frame["M"] * frame["N"] * frame["K"] / frame["latency_us"]
+    frame["gbps"] = _bytes_moved(frame) / frame["latency_us"] / 1e3
+    frame["speedup"] = frame["baseline_us"] = float("nan")
+    if with_samples:
+        frame["samples_us"] = frame["samples_us"].map(json.loads)
+    return frame[[*columns.LEADING, *knobs, *columns.TRAILING, *(["samples_us"] if with_samples else [])]]
+
+
+def latest(readings: pd.DataFrame) -> pd.DataFrame:
+    """One row a cell: its newest reading, with its speedup over the baseline's."""
+    group = [*columns.SETTING, *columns.PROBLEM]
+    in_order = readings.assign(_problem=readings.groupby(group, sort=False).ngroup())
+    cells = in_order.drop_duplicates(["_problem", "family", "config"], keep="last")
+    baselines = cells[(cells["family"] == BASELINE) & (cells["status"] == Status.OK)]
+    baseline_us = cells["_problem"].map(baselines.groupby("_problem")["latency_us"].min()).astype(float)
+    cells = cells.assign(baseline_us=baseline_us, speedup=baseline_us / cells["latency_us"])
+    cells = cells.sort_values(["M", "N", "K", "_problem", "latency_us", "kernel"], kind="stable")
+    return cells.drop(columns="_problem").reset_index(drop=True)
+
+
+def knob_columns(frame: pd.DataFrame) -> list[str]:
+    return [name for name in frame.columns if name not in columns.RESERVED]
+
+
+def _read_problems(sql: sqlite3.Connection, run: int | None) -> pd.DataFrame:
+    """Each with the labels that it had in `run`, or was last given."""
+    query = """SELECT p.*, name, weight, max(run_id) AS labelled FROM problems p
+        JOIN labels ON problem_id = p.id AND (:run IS NULL OR run_id = :run) GROUP BY p.id"""
+    problems = _query(sql, query, run=run).set_index("id").drop(columns="labelled")
+    return problems.astype(
+        {"M": "int64", "N": "int64", "K": "int64", "fast_accumulation": bool, "weight": float}
+    )
+
+
+def _read_kernels(sql: sqlite3.Connection, used: pd.Series) -> tuple[pd.DataFrame, list[str]]:
+    kernels = _query(sql, "SELECT * FROM kernels").set_index("id")
+    kernels = kernels[kernels.index.isin(used.unique())]
+    configs, figures = ([json.loads(text) for text in kernels[name]] for name in ("config", "figures"))
+    names = {name for config in configs for name in config}
+    knobs = [name for name in columns.SHARED_KNOBS if name in names] + sorted(
+        names - set(columns.SHARED_KNOBS)
+    )
+    spread = {name: _column([config.get(name) for config in configs]) for name in knobs}
+    spread |= {name: _column([found.get(name) for found in figures]) for name in columns.FIGURES}
+    return kernels.drop(columns="figures").join(pd.DataFrame(spread, index=kernels.index)), knobs
+
+
+def _column(values: list[Any]) -> Any:
+    """In a type that keeps whole numbers whole beside missing values."""
+    kinds = {type(value) for value in values if value is not None}
+    if kinds == {bool}:
+        return pd.array(values, dtype="boolean")
+    if kinds == {int} and all(value is None or abs(value) < 2**63 for value in values):
+        return pd.array(values, dtype="Int64")
+    return pd.Series(values, dtype=float if kinds <= {int, float} else object).to_numpy()
+
+
+def _bytes_moved(frame: pd.DataFrame) -> pd.Series:
+    element_bytes = {name: datatype.bits / 8 for name, datatype in DATATYPES.items()}
+    inputs, output = (frame[name].map(element_bytes).astype(float) for name in ("dtype", "out_dtype"))
+    return inputs * (frame["M"] + frame["N"]) * frame["K"] + output * frame["M"] * frame["N"]
+
+
+def _as_time(seconds: pd.Series) -> pd.Series:
+    return pd.to_datetime((seconds.astype(float) * 1e3).round().astype("int64"), unit="ms", utc=True)
+
+
+def _query(sql: sqlite3.Connection, query: str, **parameters: Any) -> pd.DataFrame:
+    cursor = sql.execute(query, parameters)
+    return pd.DataFrame(cursor.fetchall(), columns=[column[0] for column in cursor.description])

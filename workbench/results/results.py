@@ -1,0 +1,151 @@
+"""What a sweep returns, and what `open_results` opens."""
+
+import html
+import os
+from contextlib import closing
+from pathlib import Path
+from typing import Literal
+
+import pandas as pd
+
+from workbench.model.errors import unknown
+from workbench.model.paths import default_store
+from workbench.model.reading import BASELINE, FAILURES, Stage, Status
+from workbench.results import columns, frames
+from workbench.results.csv_file import write_csv
+from workbench.results.database import Database
+from workbench.results.winners import geometric_mean, winners
+
+_SHOWN_ROWS = 20
+
+
+class Results:
+    """A store's contents as they were when opened: all of them, or one run's.
+
+    Attributes:
+        df: One row for each (problem, kernel): its latest reading.
+        runs: One row for each run, with its seed, versions and outcome.
+    """
+
+    def __init__(self, path: Path, run: int | Literal["last"] | None = None) -> None:
+        self.path = path
+        with closing(Database(path, create=False)) as database, database.transaction(write=False) as sql:
+            self.runs: pd.DataFrame = frames.read_runs(sql)
+            if run == "last" and len(self.runs):
+                run = int(self.runs.index.max())
+            if run is not None and (isinstance(run, str) or run not in self.runs.index):
+                raise unknown("run", run, [*self.runs.index[-10:], "last"] if len(self.runs) else [])
+            self.run: int | None = run
+            self.df: pd.DataFrame = frames.latest(frames.read_readings(sql, run))
+        if run is not None:
+            self.runs = self.runs.loc[[run]]
+
+    def best(self, *, vendor: bool = True) -> pd.DataFrame:
+        """The winner for each problem: the vendor's library, unless a kernel beats it beyond the noise.
+
+        With `vendor=False`, the best of the other kernels, however it compares.
+        """
+        return winners(self.df, with_baseline=vendor)
+
+    def history(self) -> pd.DataFrame:
+        """Every reading, superseded ones too, oldest first and with its samples."""
+        with closing(Database(self.path, create=False)) as database, database.transaction(write=False) as sql:
+            return frames.read_readings(sql, self.run, with_samples=True).drop(
+                columns=["speedup", "baseline_us"]
+            )
+
+    @property
+    def failures(self) -> pd.DataFrame:
+        """The rows that are wrong, did not compile, raised, crashed or hung."""
+        return self.df[self.df["status"].isin(FAILURES)]
+
+    @property
+    def speedup(self) -> float:
+        """The geometric mean, over the problems, of the best kernel's speedup over the vendor's library."""
+        return geometric_mean(self.best(vendor=False)["speedup"])
+
+    @property
+    def passed(self) -> bool:
+        """No kernel failed, and each problem has an `ok` kernel besides the baseline, or was only compiled."""
+        return len(self.df) > 0 and self.failures.empty and self._unsolved() == 0
+
+    def to_csv(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
+        """Writes `df`, or with `best=True` the winners."""
+        write_csv(self.best() if best else self.df, Path(path).expanduser())
+
+    def __len__(self) -> int:
+        return len(self.df)
+
+    def __repr__(self) -> str:
+        return "\n".join(self._summary())
+
+    def _repr_html_(self) -> str:
+        text = "<br>".join(map(html.escape, self._summary()))
+        best, failures = self.best(vendor=False), self.failures
+        problem = ["M", "N", "K", "dtype", "kernel"]
+        tables = [
+            best[[*problem, "latency_us", "tflops", "baseline_us", "speedup"]],
+            failures[[*problem, "status", "reason"]],
+            self.df[self.df["status"] == Status.COMPILED].drop_duplicates("kernel")[
+                ["kernel", *columns.FIGURES]
+            ],
+        ]
+        with pd.option_context("display.max_colwidth", None):
+            shown = [
+                table.dropna(axis=1, how="all").to_html(
+                    index=False, max_rows=_SHOWN_ROWS, float_format="{:.4g}".format, border=0, na_rep=""
+                )
+                for table in tables
+                if len(table)
+            ]
+        return f"<p>{text}</p>{''.join(shown)}"
+
+    def _summary(self) -> list[str]:
+        counts = ", ".join(
+            f"{count:,} {status}" for status, count in self.df["status"].value_counts().items()
+        )
+        problems = len(self.df.drop_duplicates(columns.PROBLEM))
+        lines = [f"{len(self.df):,} rows for {problems:,} problem{'s' * (problems != 1)}: {counts or 'none'}"]
+        best = self.best(vendor=False)
+        for (device, arch, _, mode), _ in self.df.groupby(columns.SETTING):
+            here = best[(best["device"] == device) & (best["mode"] == mode)]
+            if not device:
+                lines.append(f"Compiled only, for {arch}: nothing was run")
+            elif here["speedup"].notna().any():
+                lines.append(
+                    f"{device}, {mode} mode: the best kernels reach {geometric_mean(here['speedup']):.3f}x "
+                    f"the {BASELINE} library (geometric mean of {here['speedup'].count()})"
+                )
+            else:
+                lines.append(f"{device}, {mode} mode")
+        if self.run is not None and (outcome := self.runs.at[self.run, "outcome"]) != "complete":
+            lines.append(
+                f"Partial ({outcome}): {len(self.df):,} of {self.runs.at[self.run, 'cells']:,} cells"
+            )
+        if provisional := int((best["stage"] != Stage.FINAL).sum()):
+            lines.append(f"Provisional winners, not yet re-timed: {provisional}")
+        if unsolved := self._unsolved():
+            lines.append(f"Problems with no ok kernel but the baseline: {unsolved}")
+        return lines
+
+    def _unsolved(self) -> int:
+        group = [*columns.SETTING, *columns.PROBLEM]
+        run = self.df[self.df["device"] != ""]
+        solved = run[(run["status"] == Status.OK) & (run["family"] != BASELINE)]
+        asked = len(run.drop_duplicates(group))
+        if (
+            self.run is not None and self.runs.at[self.run, "device"]
+        ):  # A stopped run may not have reached all.
+            asked = int(self.runs.at[self.run, "problems"])
+        return asked - len(solved.drop_duplicates(group))
+
+
+def open_results(
+    db: str | os.PathLike[str] | None = None, *, run: int | Literal["last"] | None = None
+) -> Results:
+    """Opens a result store, by default the user's own. `run` narrows it to one run."""
+    return Results(store_path(db), run)
+
+
+def store_path(db: str | os.PathLike[str] | None) -> Path:
+    return default_store() if db is None else Path(db).expanduser().absolute()

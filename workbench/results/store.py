@@ -1,0 +1,148 @@
+"""Writing to a store, and finding what it already holds."""
+
+import json
+import sqlite3
+import time
+import uuid
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from workbench.model.problem import Problem
+from workbench.model.reading import Reading, Stage, Status
+from workbench.results import columns
+from workbench.results.database import Database
+
+
+class DeviceKey(NamedTuple):
+    device: str
+    arch: str
+    cu_count: int
+    driver: str
+
+
+class KernelKey(NamedTuple):
+    """With a problem, a device and a mode, this identifies a measurement."""
+
+    family: str
+    config: str
+    source_hash: str
+    compiler: str
+
+
+@dataclass(frozen=True)
+class Row:
+    problem: Problem
+    kernel: KernelKey
+    name: str
+    figures: Mapping[str, Any]
+    reading: Reading
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """A measurement's latest reading."""
+
+    id: int
+    run: int
+    status: Status
+    stage: Stage
+    screening_us: float | None
+
+
+class Store:
+    def __init__(self, path: Path) -> None:
+        self._database = Database(path, create=True)
+        self._ids: dict[tuple[Any, ...], int] = {}
+
+    def close(self) -> None:
+        self._database.close()
+
+    def earlier(self, device: DeviceKey, mode: str, problem: Problem) -> dict[KernelKey, Earlier]:
+        query = f"""
+            SELECT family, config, source_hash, compiler, r.id, run_id, status, stage, latency_us
+            FROM problems p CROSS JOIN readings r ON r.problem_id = p.id
+            JOIN devices d ON d.id = r.device_id JOIN runs ON runs.id = r.run_id
+            JOIN kernels k ON k.id = r.kernel_id
+            WHERE {_all_equal([*columns.PROBLEM, *DeviceKey._fields, "mode", "origin"])} ORDER BY r.id"""
+        with self._database.transaction(write=False) as sql:
+            rows = sql.execute(query, [*_problem_values(problem), *device, mode, "measured"]).fetchall()
+        found: dict[KernelKey, Earlier] = {}
+        for *identity, reading_id, run, status, stage, latency_us in rows:
+            key = KernelKey(*identity)
+            screening_us = found[key].screening_us if stage == Stage.FINAL and key in found else latency_us
+            found[key] = Earlier(reading_id, run, Status(status), Stage(stage), screening_us)
+        return found
+
+    def begin_run(
+        self,
+        problems: Sequence[Problem],
+        mode: str,
+        seed: int,
+        cells: int,
+        reused: Iterable[int],
+        details: Mapping[str, Any],
+    ) -> int:
+        with self._database.transaction(write=True) as sql:
+            run = sql.execute(
+                "INSERT INTO runs (uid, started, origin, mode, seed, cells, details) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                (uuid.uuid4().hex, time.time(), "measured", mode, seed, cells, json.dumps(details)),
+            ).lastrowid
+            labels = [(run, self._problem_id(sql, p), p.name, p.weight) for p in problems]
+            sql.executemany("INSERT INTO labels VALUES (?, ?, ?, ?)", labels)
+            for _, consecutive in groupby(enumerate(sorted(reused)), lambda pair: pair[1] - pair[0]):
+                ids = [reading_id for _, reading_id in consecutive]
+                sql.execute("INSERT INTO reused VALUES (?, ?, ?)", (run, ids[0], ids[-1]))
+        assert run is not None
+        return run
+
+    def append(self, run: int, device: DeviceKey, rows: Sequence[Row]) -> None:
+        """All the rows or none, on disk when this returns."""
+        if not rows:
+            return
+        try:
+            with self._database.transaction(write=True) as sql:
+                device_id = self._id(sql, "devices", DeviceKey._fields, device)
+                values = [(run, device_id, *self._reading_values(sql, row)) for row in rows]
+                sql.executemany(f"INSERT INTO readings VALUES (NULL{', ?' * len(values[0])})", values)
+        except BaseException:
+            self._ids.clear()  # Some may have been rolled back.
+            raise
+
+    def end_run(self, run: int, outcome: str, elapsed_s: float) -> None:
+        with self._database.transaction(write=True) as sql:
+            sql.execute("UPDATE runs SET outcome = ?, elapsed_s = ? WHERE id = ?", (outcome, elapsed_s, run))
+
+    def _reading_values(self, sql: sqlite3.Connection, row: Row) -> tuple[Any, ...]:
+        kernel = (*row.kernel, row.name, json.dumps(row.figures, sort_keys=True))
+        reading = row.reading
+        return (
+            self._problem_id(sql, row.problem),
+            self._id(sql, "kernels", (*KernelKey._fields, "kernel", "figures"), kernel),
+            *(str(reading.stage), str(reading.status), reading.reason.encode(errors="replace").decode()),
+            *(reading.latency_us, reading.noise, reading.error),
+            *(len(reading.samples_us), json.dumps(reading.samples_us, separators=(",", ":"))),
+            *(reading.timing, reading.cache, reading.clock_mhz, round(time.time(), 3)),
+        )
+
+    def _problem_id(self, sql: sqlite3.Connection, problem: Problem) -> int:
+        return self._id(sql, "problems", columns.PROBLEM, _problem_values(problem))
+
+    def _id(self, sql: sqlite3.Connection, table: str, names: Sequence[str], values: Sequence[Any]) -> int:
+        if (key := (table, *values)) not in self._ids:
+            marks = ", ".join("?" * len(names))
+            sql.execute(f"INSERT OR IGNORE INTO {table} ({', '.join(names)}) VALUES ({marks})", values)
+            self._ids[key] = sql.execute(
+                f"SELECT id FROM {table} WHERE {_all_equal(names)}", values
+            ).fetchone()[0]
+        return self._ids[key]
+
+
+def _all_equal(names: Sequence[str]) -> str:
+    return " AND ".join(f"{name} = ?" for name in names)
+
+
+def _problem_values(p: Problem) -> tuple[Any, ...]:
+    return p.M, p.N, p.K, p.dtype, p.out_dtype, p.layout, "+".join(p.d_operands), p.fast_accumulation

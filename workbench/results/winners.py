@@ -1,0 +1,49 @@
+"""The best kernel for each problem."""
+
+import numpy as np
+import pandas as pd
+
+from workbench.model.reading import BASELINE, Stage, Status
+from workbench.results import columns
+
+_GROUP = [*columns.SETTING, *columns.PROBLEM]
+_LEAST_MARGIN = 0.005
+"""Two runs differ by about this much even when each one's samples agree closely."""
+_MEDIAN_ERROR = 1.2533
+"""A median's standard error, over a mean's."""
+
+
+def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
+    """One `ok` row for each problem that has one. The baseline stays unless it is beaten beyond the noise."""
+    ok = _current(cells)
+    ok = ok[ok["status"] == Status.OK]
+    # Screening only qualifies. Its readings count where a sweep was stopped before its final.
+    ranked = ok.assign(_screening=ok["stage"] != Stage.FINAL).sort_values(
+        ["_screening", "latency_us"], kind="stable"
+    )
+    own = ranked[ranked["family"] != BASELINE].drop_duplicates(_GROUP)
+    if with_baseline:
+        baselines = ranked[ranked["family"] == BASELINE].drop_duplicates(_GROUP)
+        rival = own[_GROUP].merge(baselines, on=_GROUP, how="left").set_axis(own.index)
+        margin = np.maximum(_LEAST_MARGIN, 2 * np.hypot(uncertainty(own), uncertainty(rival)))
+        too_close = own["latency_us"] * (1 + margin) >= rival["latency_us"]
+        own = pd.concat([own[~too_close], baselines]).drop_duplicates(_GROUP)
+    return own.drop(columns="_screening").sort_index().reset_index(drop=True)
+
+
+def uncertainty(rows: pd.DataFrame) -> pd.Series:
+    """The relative standard error of each row's latency."""
+    return (_MEDIAN_ERROR * rows["noise"] / np.sqrt(rows["samples"].astype(float))).fillna(0)
+
+
+def geometric_mean(values: pd.Series) -> float:
+    known = values.dropna().astype(float)
+    return float(np.exp(np.log(known).mean())) if len(known) else float("nan")
+
+
+def _current(cells: pd.DataFrame) -> pd.DataFrame:
+    """Without the rows of a family's earlier source or compiler, whose kernels can no longer be had."""
+    by_time = cells.sort_values(["time", "run"], kind="stable")
+    versions = by_time[["source_hash", "compiler"]]
+    newest = by_time.groupby([*_GROUP, "family"], sort=False)[list(versions)].transform("last")
+    return by_time[(versions == newest).all(axis=1)].sort_index()

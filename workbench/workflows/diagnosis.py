@@ -1,0 +1,44 @@
+"""What this machine can do."""
+
+import platform
+
+from workbench import __version__
+from workbench.engine.devices import cpu_device, survey_gpus
+from workbench.families.base import Family
+from workbench.families.registry import FAMILY_NAMES, builtin_family, default_family, missing_toolchain
+from workbench.model import paths
+from workbench.model.architecture import CPU, architectures
+from workbench.workflows.target import architecture_of, default_architecture
+
+
+def diagnose() -> dict[str, dict[str, str]]:
+    """Findings by heading."""
+    survey = survey_gpus()
+    gpus = {
+        f"gpu {device.index}": f"{device}, {device.memory_bytes / 2**30:.0f} GiB, driver {device.driver}"
+        for device in survey.devices
+    }
+    arch, _ = default_architecture()
+    return {
+        "Devices": {"cpu": cpu_device().name.removeprefix("CPU: ")}
+        | (gpus or {"gpu": f"none: {survey.why_none}"}),
+        "Families": {name: _ability(builtin_family(name)) for name in FAMILY_NAMES},
+        "Set-up": {
+            "version": f"{__version__} on Python {platform.python_version()}",
+            "default": f"family {default_family(arch).name} on {arch.name}",
+            "store": str(paths.default_store()),
+            "cache": str(paths.cache_dir()),
+            "config": str(paths.config_dir()),
+        },
+    }
+
+
+def _ability(family: Family) -> str:
+    present = [arch for arch in (*map(architecture_of, survey_gpus().devices), CPU) if family.dtypes(arch)]
+    targets = present or [arch for arch in architectures().values() if family.dtypes(arch)]
+    if missing := missing_toolchain(family, targets[0]):
+        return f"lists its kernels, but cannot build them. {missing}"
+    compiler = family.compiler(targets[0])
+    if present:
+        return f"runs {', '.join(family.dtypes(present[0]))} on {present[0].name} ({compiler})"
+    return f"compiles for {', '.join(arch.name for arch in targets)} ({compiler}); no such GPU is here"

@@ -1,0 +1,177 @@
+"""Everything about a sweep that can be known, and refused, before anything is compiled."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from workbench.engine.cells import Kernel
+from workbench.engine.footprint import footprint_bytes
+from workbench.families.base import Family
+from workbench.families.expansion import check_knobs, expand, sample_evenly
+from workbench.families.registry import builtin_family
+from workbench.formats.problems import ProblemSource, load_problems
+from workbench.formats.sweep_file import DEFAULT_PRESET, SpaceSource, load_space, preset_path, presets
+from workbench.model.config import Config
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.errors import InputError, unknown
+from workbench.model.problem import Problem, Signature
+from workbench.model.reading import BASELINE
+from workbench.model.space import SearchSpace
+from workbench.workflows.target import Target
+
+
+@dataclass
+class Expansion:
+    """One family's kernels for one signature."""
+
+    legal: dict[Kernel, Sequence[ShapeConstraint]] = field(default_factory=dict)
+    rejected: Counter[str] = field(default_factory=Counter)
+    """How many combinations each reason accounts for."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    target: Target
+    families: tuple[Family, ...]
+    """The target's, and the baseline if anything is to be run."""
+    problems: tuple[Problem, ...]
+    expansions: dict[tuple[str, Signature], Expansion]
+
+    def cells(self, problem: Problem) -> Iterator[tuple[Kernel, str | None]]:
+        """Each kernel, with the reason why it is illegal for this problem, or None."""
+        for family in self.families:
+            signature = family.signature(problem)
+            if reason := family.reject_signature(self.target.arch, signature):
+                yield Kernel(family, Config(), signature), reason  # One row stands for the whole family.
+                continue
+            for kernel, constraints in self.expansions[family.name, signature].legal.items():
+                yield kernel, next(filter(None, (rule.violation(problem) for rule in constraints)), None)
+
+    @property
+    def kernel_count(self) -> int:
+        """Without the baseline."""
+        own = (expansion for (family, _), expansion in self.expansions.items() if family != BASELINE)
+        return len({(kernel.family.name, kernel.config) for expansion in own for kernel in expansion.legal})
+
+    @property
+    def rejected(self) -> Counter[str]:
+        by_family: dict[str, Counter[str]] = {}
+        for (family, _), expansion in self.expansions.items():
+            by_family[family] = by_family.get(family, Counter()) | expansion.rejected
+        return sum(by_family.values(), Counter())
+
+
+def plan_sweep(
+    problems: ProblemSource,
+    space: SpaceSource | None,
+    target: Target,
+    *,
+    dtype: str | None = None,
+    layout: str | None = None,
+    max_instances: int | None = None,
+    seed: int = 0,
+) -> Plan:
+    chosen_dtype = choose_dtype(target, dtype)
+    listed = load_problems(problems, dtype=dtype and chosen_dtype, layout=layout)
+    listed = load_problems([p if p.dtype else p.with_dtype(chosen_dtype) for p in listed])
+    spaces = spaces_for(target, space, chosen_dtype)
+    families = target.families
+    if target.device is None:
+        if idle := [family.name for family in families if not family.builds_ahead]:
+            raise InputError(f"{idle[0]} has nothing to compile ahead: it needs a {target.arch.name} device")
+    else:
+        families = (*(family for family in families if family.name != BASELINE), builtin_family(BASELINE))
+        _check_memory(listed, target)
+
+    expansions = {}
+    for family in families:
+        signatures = dict.fromkeys(family.signature(problem) for problem in listed)
+        reasons = {signature: family.reject_signature(target.arch, signature) for signature in signatures}
+        for signature in (signature for signature, reason in reasons.items() if reason is None):
+            expansions[family.name, signature] = _expand(
+                family, spaces.get(family.name), target, signature, max_instances, seed
+            )
+    plan = Plan(target, families, tuple(listed), expansions)
+    if target.families[0].name != BASELINE and not plan.kernel_count:
+        raise _nothing_legal(plan)
+    return plan
+
+
+def choose_dtype(target: Target, dtype: str | None) -> str:
+    first = target.families[0]
+    if dtype is None:
+        return first.dtypes(target.arch)[0]
+    accepted = dict.fromkeys(name for family in target.families for name in family.dtypes(target.arch))
+    try:
+        if (named := first.dtype_named(dtype)) in accepted:
+            return named
+    except InputError:
+        raise unknown("dtype", dtype, accepted) from None
+    raise InputError(
+        f"{first.name} has no dtype {dtype!r} on {target.arch.name}; accepted: {', '.join(accepted)}"
+    )
+
+
+def spaces_for(target: Target, source: SpaceSource | None, dtype: str) -> dict[str, SearchSpace | None]:
+    """What each family is asked to sweep. None stands for its knobs' defaults."""
+    spaces: dict[str, SearchSpace | None] = {}
+    for family in (family for family in target.families if family.name != BASELINE):
+        # A preset serves several architectures, so may name knobs that this one lacks.
+        if (
+            preset := presets(family.name).get(DEFAULT_PRESET)
+            if source is None
+            else preset_path(source, family.name)
+        ):
+            spaces[family.name] = load_space(preset)
+        elif source is None:
+            spaces[family.name] = None
+        else:
+            space = spaces[family.name] = load_space(source, family.name)
+            check_knobs(space, [knob for each in target.families for knob in _knobs(each, target, dtype)])
+    return spaces
+
+
+def _knobs(family: Family, target: Target, dtype: str) -> Sequence[Any]:
+    dtypes = family.dtypes(target.arch)
+    return family.knobs(target.arch, dtype if dtype in dtypes else dtypes[0])
+
+
+def _expand(
+    family: Family,
+    space: SearchSpace | None,
+    target: Target,
+    signature: Signature,
+    limit: int | None,
+    seed: int,
+) -> Expansion:
+    expansion, legal = Expansion(), []
+    for config, reason in expand(family, space, target.arch, signature):
+        if reason is None:
+            legal.append(config)
+        else:
+            expansion.rejected[reason] += 1
+    for config in sample_evenly(legal, limit, seed):
+        expansion.legal[Kernel(family, config, signature)] = family.constraints(
+            config, target.arch, signature
+        )
+    return expansion
+
+
+def _check_memory(problems: Sequence[Problem], target: Target) -> None:
+    assert target.device is not None
+    for problem in problems:
+        if (needed := footprint_bytes(problem, target.device)) > target.device.memory_bytes:
+            raise InputError(
+                f"problem {problem} in {problem.dtype} needs {needed / 2**30:,.1f} GiB with its reference; "
+                f"accepted: at most the {target.device.memory_bytes / 2**30:,.1f} GiB of {target.device.name}"
+            )
+
+
+def _nothing_legal(plan: Plan) -> InputError:
+    if rejected := plan.rejected:
+        reason, count = rejected.most_common(1)[0]
+        return InputError(
+            f"none of the {rejected.total():,} combinations is legal; {count:,} because {reason}"
+        )
+    return InputError(next(reason for _, reason in plan.cells(plan.problems[0]) if reason))

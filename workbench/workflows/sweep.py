@@ -1,0 +1,129 @@
+"""The blocking sweep that scripts, notebooks and the command line call."""
+
+import math
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+
+from workbench.engine.cells import Settings
+from workbench.formats.problems import ProblemSource
+from workbench.formats.sweep_file import SpaceSource
+from workbench.model.errors import InputError, unknown
+from workbench.model.reading import MODES
+from workbench.results.results import Results, store_path
+from workbench.workflows.execution import Controls, Execution
+from workbench.workflows.plan import Plan, plan_sweep
+from workbench.workflows.progress import ProgressBar
+from workbench.workflows.target import FamilySource, choose_target
+
+
+def sweep(
+    problems: ProblemSource,
+    space: SpaceSource | None = None,
+    *,
+    family: FamilySource | Sequence[FamilySource] | None = None,
+    dtype: str | None = None,
+    layout: str | None = None,
+    arch: str | None = None,
+    db: str | os.PathLike[str] | None = None,
+    mode: str = "burst",
+    seed: int = 0,
+    fresh: bool = False,
+    compile_only: bool = False,
+    max_instances: int | None = None,
+    kernel_timeout_s: float = 60,
+    time_budget_s: float | None = None,
+    progress: bool = True,
+) -> Results:
+    """Compiles, checks and times every legal kernel of `space` on every problem, beside the vendor's library.
+
+    Rows are stored as they finish, and cells that the store already holds are not measured again.
+
+    Args:
+        problems: Anything that `load_problems` takes.
+        space: A map of knob to values, a list of such maps, a sweep file or a preset's name. Knobs that
+            it leaves out keep their default values. None is the family's default preset.
+        family: A family's name or a kernel file, or a list of them. None is the best that runs here.
+        dtype: Replaces the problems' own. Those with none get the family's default.
+        layout: Replaces the problems' own.
+        arch: The architecture. If no device here has it, the kernels are only compiled.
+        db: The result store. None is the user's own.
+        mode: "burst" rests between samples; "sustained" heats the card and does not.
+        seed: For the order of measuring, and for `max_instances`. The inputs never change.
+        fresh: Measure every cell again. The earlier readings stay in the store.
+        compile_only: Build and inspect the kernels, but run none.
+        max_instances: Sample at most this many of each family's kernels, evenly across its pipelines.
+        kernel_timeout_s: How long checking and timing one kernel on one problem may take.
+        time_budget_s: Stop after this long, with the results labelled as partial.
+        progress: Show notes and a progress bar.
+    """
+    started = time.monotonic()
+    if mode not in MODES:
+        raise unknown("mode", mode, MODES)
+    _check_number("seed", seed, int, least=0)
+    _check_number("kernel_timeout_s", kernel_timeout_s, float, least=0.001)
+    if max_instances is not None:
+        _check_number("max_instances", max_instances, int, least=1)
+    if time_budget_s is not None:
+        _check_number("time_budget_s", time_budget_s, float, least=0.001)
+
+    target = choose_target(family, arch, compile_only)
+    plan = plan_sweep(
+        problems, space, target, dtype=dtype, layout=layout, max_instances=max_instances, seed=seed
+    )
+    path = store_path(db)
+    settings = Settings(target.arch, target.device, mode, int(seed), kernel_timeout_s)
+    execution = Execution(plan, settings, path, fresh)
+    deadline = started + (time_budget_s or math.inf)
+
+    def stop_reason() -> str | None:
+        return (
+            "interrupted" if interrupted.is_set() else "out of time" if time.monotonic() > deadline else None
+        )
+
+    if progress:
+        print(*filter(None, (target.note, describe(plan))), sep="\n", file=sys.stderr)
+    with _deferred_interrupt() as interrupted, closing(ProgressBar()) as bar:
+        run = execution.run(Controls(bar if progress else lambda state: None, stop_reason))
+    return Results(path, run)
+
+
+def describe(plan: Plan) -> str:
+    names = ", ".join(family.name for family in plan.target.families)
+    rejected = f" ({plan.rejected.total():,} combinations rejected)" if plan.rejected else ""
+    where = plan.target.device or f"{plan.target.arch.name}, compile only"
+    return f"{names}: {plan.kernel_count:,} kernels{rejected} x {len(plan.problems):,} problems on {where}"
+
+
+def _check_number(name: str, value: object, kind: type, least: float) -> None:
+    usable = hasattr(value, "__index__" if kind is int else "__float__") and not isinstance(value, bool)
+    if not usable or not least <= float(value) < 2**63:  # type: ignore[arg-type]
+        accepted = "whole numbers" if kind is int else "numbers"
+        raise InputError(f"{name} cannot be {value!r}; accepted: {accepted} from {least}")
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Holds Ctrl-C back until the finished rows are stored. A second one is not held back."""
+    interrupted = threading.Event()
+    if threading.current_thread() is not threading.main_thread() or not callable(
+        signal.getsignal(signal.SIGINT)
+    ):
+        yield interrupted
+        return
+
+    def defer(number: int, frame: object) -> None:
+        interrupted.set()
+        signal.signal(signal.SIGINT, previous)
+
+    previous = signal.signal(signal.SIGINT, defer)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if interrupted.is_set():
+        raise KeyboardInterrupt
