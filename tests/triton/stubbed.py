@@ -1,0 +1,126 @@
+"""Builds, binds and launches against the stub driver in the folder given, and prints what the stub saw.
+
+It is a program of its own because a process can load only one library called libcuda.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from workbench.families.expansion import expand
+from workbench.families.triton import launch
+from workbench.families.triton.family import TritonFamily
+from workbench.families.triton.instance import Instance
+from workbench.formats.sweep_file import parse_space
+from workbench.model.architecture import architecture
+from workbench.model.problem import Problem
+from workbench.numerics.operands import Operands
+from workbench.toolchains import triton_compiler
+from workbench.toolchains.triton_binary import Description, parameter_bytes
+from workbench.toolchains.triton_driver import DriverError, Matrix
+
+DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+STREAM, PROCESSORS = 0x7F12_3456_7800, 2
+seen = SimpleNamespace()
+
+
+def pretend_cuda():
+    stream = SimpleNamespace(cuda_stream=STREAM, query=lambda: True)
+    torch.cuda.device = lambda device: contextlib.nullcontext()
+    torch.cuda.current_device = lambda: None
+    torch.cuda.current_stream = lambda: stream
+    torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=PROCESSORS)
+
+
+def keep_results(module, name):
+    function = getattr(module, name)
+
+    def spy(*arguments):
+        setattr(seen, name, (arguments, result := function(*arguments)))
+        return result
+
+    setattr(module, name, spy)
+
+
+def last_launch(stub):
+    parameters = (ctypes.c_ubyte * 2048).in_dll(stub, "parameters")
+    found = {
+        "shape": list((ctypes.c_uint64 * 8).in_dll(stub, "shape")),
+        "parameters": bytes(parameters).hex(),
+    }
+    ctypes.memset(parameters, 0, len(parameters))
+    return found
+
+
+def launch_through_triton(instance, operands, workgroups):
+    import triton
+    from triton.backends.nvidia.driver import CudaLauncher, CudaUtils
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    sys.setdlopenflags(os.RTLD_LAZY)  # The stub has only the functions that get called.
+    triton.runtime.driver.set_active(SimpleNamespace(utils=CudaUtils()))
+    tensors = {tensor.data_ptr(): tensor for tensor in (operands.a, operands.b, operands.out)}
+    arguments = instance.arguments(operands.problem, *launch.matrices(instance, operands))
+    for name, value in arguments.items():
+        if tile := instance.tiles().get(name):
+            shape, strides = [value.rows, value.columns], [value.stride, 1]
+            arguments[name] = TensorDescriptor(tensors[value.address], shape, strides, list(tile))
+        elif isinstance(value, Matrix):
+            arguments[name] = value.address
+    arguments |= {name: buffer.data_ptr() for name, buffer in seen.workspace[1].items()}
+    kernel = seen.describe[0][0]
+    hooks, values = (None, None, None), [arguments.get(name, 0) for name in instance.types()]
+    launcher = CudaLauncher(kernel.src, kernel.metadata)
+    launcher(workgroups, 1, 1, STREAM, 0, kernel.packed_metadata, *hooks, *values)
+
+
+def run(case, folder):
+    family, arch = TritonFamily(), architecture(case["arch"])
+    stub = ctypes.CDLL(folder / ("libamdhip64.so.7" if arch.vendor == "amd" else "libcuda.so.1"))
+    problem = Problem(*case["shape"], case["dtype"], case["layout"])
+    signature, dtype = family.signature(problem), DTYPES[problem.dtype]
+    ((config, reason),) = expand(family, parse_space(case["config"]), arch, signature)
+    assert reason is None, reason
+    artifact = family.build(config, arch, signature)
+    description = Description.load(artifact.folder)
+    sizes = [size for name in description.types.values() for size in parameter_bytes(name)]
+    sizes += [8] * description.spare_pointers
+    (ctypes.c_int * 64).in_dll(stub, "parameter_bytes")[: len(sizes)] = sizes
+    ctypes.c_int.in_dll(stub, "parameter_count").value = len(sizes)
+
+    a, b = torch.empty(problem.M, problem.K, dtype=dtype), torch.empty(problem.N, problem.K, dtype=dtype)
+    a = a if problem.layout[0] == "r" else a.T.contiguous().T
+    b = b if problem.layout[1] == "c" else b.T.contiguous().T
+    operands = Operands(problem, a, b, torch.empty(problem.M, problem.N, dtype=dtype))
+    loads = ctypes.c_uint64.in_dll(stub, "loads")
+    loads.value = 0
+    launches = [family.bind(artifact, operands) for _ in range(3)]
+    launches[-1]()
+    report = {"ours": last_launch(stub), "loads": loads.value, "figures": artifact.figures}
+    report |= {name: ctypes.c_uint64.in_dll(stub, name).value for name in ("image_head", "shared_limit")}
+    report["addresses"] = [tensor.data_ptr() for tensor in (a, b, operands.out, *seen.workspace[1].values())]
+    if case["compare"]:
+        launch_through_triton(Instance.of(config, arch, signature), operands, report["ours"]["shape"][0])
+        report["tritons"] = last_launch(stub)
+
+    status = ctypes.c_int.in_dll(stub, "launch_status")
+    status.value = 700
+    try:
+        launches[0]()
+    except DriverError as error:
+        report["refusal"] = str(error)
+    status.value = 0
+    return report
+
+
+if __name__ == "__main__":
+    pretend_cuda()
+    keep_results(triton_compiler, "describe")
+    keep_results(launch, "workspace")
+    json.dump({name: run(case, Path(sys.argv[1])) for name, case in json.load(sys.stdin).items()}, sys.stdout)

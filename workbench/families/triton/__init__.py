@@ -1,0 +1,1 @@
+"""Portable GEMM kernels in Triton, for NVIDIA and AMD GPUs."""

@@ -1,0 +1,121 @@
+"""The `triton` family."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from workbench.families.base import Artifact, Family, Launch
+from workbench.families.triton import launch, rules
+from workbench.families.triton.instance import ENTRY, Instance
+from workbench.families.triton.plan import ALIGNMENT, AUTO, contiguous_dims, make_plan
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config, Knob
+from workbench.model.constraints import ShapeConstraint
+from workbench.model.paths import bundled
+from workbench.model.problem import LAYOUTS, MAX_SIZE, Problem, Signature
+from workbench.numerics.operands import Operands
+from workbench.toolchains import triton_compiler
+from workbench.toolchains.cache import Figures, cached_build
+from workbench.toolchains.sources import Sources
+
+_KNOBS = (
+    Knob("pipeline", rules.PIPELINES, help="How workgroups divide the tiles"),
+    Knob("tile_m", (64, 128), rules.TILES, "Rows of C in a tile"),
+    Knob("tile_n", (64, 128), rules.TILES, "Columns of C in a tile"),
+    Knob("tile_k", (32, 64), rules.TILE_KS, "Elements of K in a step"),
+    Knob("warps", (4,), rules.WARPS, "Warps (waves) in a workgroup"),
+    Knob("stages", (AUTO,), (AUTO, 1, 2, 3, 4, 5, 6, 8), "Pipeline depth; auto is all that fit, or 2 on AMD"),
+    Knob(
+        "split_k", (AUTO,), (AUTO, 1, 2, 3, 4, 6, 8, 16), "Workgroups to a tile; auto is 4 in splitk, else 1"
+    ),
+    Knob(
+        "swap_ab", (AUTO,), (AUTO, False, True), "Compute the transpose; auto does for a short or odd tile_m"
+    ),
+    Knob("subtiles", (1,), rules.SUBTILES, "Parts in which a tile is stored"),
+    Knob("group_m", (8,), (1, 4, 8, 16, 32), "Rows of tiles that are in flight together"),
+)
+_TMA_KNOB = Knob("tma", (AUTO,), (AUTO, False, True), "Move aligned operands by TMA; auto does in persistent")
+_AMD_KNOBS = (
+    Knob("matrix_instr_nonkdim", (0,), rules.NONKDIMS, "M and N of the instruction; 0 lets Triton pick", 0),
+    Knob("waves_per_eu", (0,), (0, 1, 2, 3, 4, 8), "Waves a SIMD that registers must allow; 0 is any", 0),
+    Knob("kpack", (1,), rules.KPACKS, "Instructions along K that one LDS read feeds"),
+)
+_NAME_PARTS = (
+    ("warps", "w", None), ("stages", "s", None), ("split_k", "k", 1), ("subtiles", "sub", 1),
+    ("group_m", "g", 8), ("matrix_instr_nonkdim", "mi", 0), ("waves_per_eu", "eu", 0), ("kpack", "kp", 1),
+)  # fmt: skip
+"""Knob, its prefix in a kernel's name, and the value at which it is left out."""
+
+
+class TritonFamily(Family):
+    name = "triton"
+    summary = "Portable kernels in Triton, for NVIDIA and AMD GPUs"
+    layouts = LAYOUTS
+
+    def __init__(self) -> None:
+        super().__init__(Sources.of_folder(bundled("kernels", "triton")))
+
+    def dtypes(self, arch: Architecture) -> tuple[str, ...]:
+        return ("bf16", "fp16", "fp32") if arch.kind == "gpu" and arch.wave_size else ()
+
+    def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
+        return _KNOBS + (_AMD_KNOBS if arch.vendor == "amd" else (_TMA_KNOB,) if arch.tma else ())
+
+    def kernel_name(self, config: Config, signature: Signature) -> str:
+        tile = "x".join(str(config[f"tile_{dim}"]) for dim in "mnk")
+        parts = [self.name, signature.dtype, signature.layout, config["pipeline"], tile]
+        for knob, prefix, usual in _NAME_PARTS:
+            if config.get(knob, usual) != usual:
+                parts.append(f"{prefix}{config[knob]}")
+        for knob, word in (("swap_ab", "swap"), ("tma", "tma")):
+            if value := config.get(knob):
+                parts.append(word if value is True else f"{word}{value}")
+        return "_".join(parts)
+
+    def signature(self, problem: Problem) -> Signature:
+        """Only a contiguous dimension's alignment changes the code, so in rcr every M shares one build."""
+        dims = [dim for dim in "MNK" if dim in contiguous_dims(problem.layout)]
+        aligned = "".join(dim for dim in dims if getattr(problem, dim) % ALIGNMENT == 0)
+        return replace(problem.signature, aligned=aligned)
+
+    def reject(self, config: Config, arch: Architecture, signature: Signature) -> str | None:
+        return rules.reject(config, arch, signature)
+
+    def resolve(self, config: Config, arch: Architecture, signature: Signature) -> Config:
+        plan = make_plan(config, arch, signature)
+        return Config(config, **{knob: getattr(plan, knob) for knob in config if config[knob] == AUTO})
+
+    def constraints(
+        self, config: Config, arch: Architecture, signature: Signature
+    ) -> Sequence[ShapeConstraint]:
+        """A power of two divides 2^31, so only another size of tile can reach beyond it."""
+        sizes = {"M": config["tile_m"], "N": config["tile_n"]}
+        return [
+            ShapeConstraint(dim, "the last tile's indices need 32 bits", maximum=MAX_SIZE // size * size)
+            for dim, size in sizes.items()
+            if size not in rules.PIECES
+        ]
+
+    def compiler(self, arch: Architecture) -> str:
+        return triton_compiler.compiler_version()
+
+    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
+        instance = Instance.of(config, arch, signature)
+        source = instance.source(self.sources.text("gemm.py"))
+        types, aligned = instance.types(), sorted(instance.aligned())
+
+        def make(folder: Path) -> Figures:
+            path = folder / "instance.py"
+            path.write_text(source)
+            return triton_compiler.compile_kernel(path, ENTRY, types, aligned, instance.options(), arch)
+
+        key = [self.name, self.compiler(arch), source, json.dumps([types, aligned, arch.wave_size])]
+        return Artifact(config, arch, signature, *cached_build(arch.name, key, make))
+
+    def bind(self, artifact: Artifact, operands: Operands) -> Launch:
+        return launch.bind(artifact, operands)
+
+    def disassemble(self, artifact: Artifact) -> str:
+        assert artifact.folder is not None
+        return triton_compiler.disassembly(artifact.folder, artifact.arch)

@@ -1,0 +1,125 @@
+"""One config of `kernels/triton/gemm.py`: its source, and the types and values of its arguments."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from workbench.families.triton.plan import Plan, contiguous_dims, make_plan
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config
+from workbench.model.problem import Problem, Signature
+from workbench.toolchains.cache import CompileError
+from workbench.toolchains.triton_driver import Matrix
+
+ENTRY = "gemm"
+
+_AMD_OPTIONS = ("matrix_instr_nonkdim", "waves_per_eu", "kpack")
+_FIX_UP_REGISTERS = 128
+
+
+@dataclass(frozen=True)
+class Instance:
+    config: Config
+    arch: Architecture
+    signature: Signature
+    plan: Plan
+
+    @classmethod
+    def of(cls, config: Config, arch: Architecture, signature: Signature) -> "Instance":
+        return cls(config, arch, signature, make_plan(config, arch, signature))
+
+    def source(self, template: str) -> str:
+        for name, value in self._constants().items():
+            line = f"{name} = tl.constexpr({value!r})"
+            template, found = re.subn(rf"^{name} = tl\.constexpr\(.*", line, template, flags=re.MULTILINE)
+            if found != 1:
+                raise CompileError(f"the kernel's source has to set {name} once, at the start of a line")
+        return f"{template}\n\n# Compiled for {self.arch.name} with {self.options()}\n"
+
+    def options(self) -> dict[str, Any]:
+        amd = {name: self.config[name] for name in _AMD_OPTIONS if name in self.config}
+        return {"num_warps": self.plan.warps, "num_stages": self.plan.stages, **amd}
+
+    def tiles(self) -> dict[str, tuple[int, int]]:
+        """The tile of each argument that is a descriptor, with its contiguous side last."""
+        plan, tiles = self.plan, {}
+        pieces = {"": plan.columns} | ({"_rest": plan.rest_columns} if plan.rest_columns else {})
+        a_dim, b_dim = self._input_dims()
+        if self._tma_loads():
+            tiles["a"] = _turned((plan.rows, plan.tile_k), a_dim != "K")
+            tiles |= {
+                f"b{piece}": _turned((size, plan.tile_k), b_dim != "K") for piece, size in pieces.items()
+            }
+        if self._tma_stores():
+            pieces[""] //= plan.subtiles
+            tiles |= {
+                f"out{piece}": _turned((plan.rows, size), plan.swap_ab) for piece, size in pieces.items()
+            }
+        return tiles
+
+    def types(self) -> dict[str, str]:
+        elements = dict.fromkeys(("a", "b", "b_rest"), self.signature.dtype)
+        elements |= dict.fromkeys(("out", "out_rest"), self.signature.out_dtype)
+        types = {name: f"*{element}" for name, element in elements.items()}
+        types |= {name: f"tensordesc<{elements[name]}{list(tile)}>" for name, tile in self.tiles().items()}
+        types |= {"partials": "*fp32", "arrivals": "*i32", "M": "i32", "N": "i32", "K": "i32"}
+        return types | dict.fromkeys(("a_stride", "b_stride", "out_stride"), "i64")
+
+    def aligned(self) -> set[str]:
+        """The arguments that the compiler may take for multiples of 16."""
+        names = {"partials", "arrivals"}
+        for operand, dim in zip(("a", "b", "out"), (*self._input_dims(), "N"), strict=True):
+            if dim in self.signature.aligned:
+                names |= {operand, f"{operand}_rest", f"{operand}_stride"}
+        sizes = zip("NMK" if self.plan.swap_ab else "MNK", "MNK", strict=True)
+        return (names | {name for dim, name in sizes if dim in self.signature.aligned}) - set(self.tiles())
+
+    def arguments(self, problem: Problem, a: Matrix, b: Matrix, out: Matrix) -> dict[str, Matrix | int]:
+        """All but the split-K workspace."""
+        a, b = _turned((a, b), self.plan.swap_ab)
+        m, n = _turned((problem.M, problem.N), self.plan.swap_ab)
+        matrices: dict[str, Matrix | int] = {"a": a, "b": b, "b_rest": b, "out": out, "out_rest": out}
+        strides = {"a_stride": a.stride, "b_stride": b.stride, "out_stride": out.stride}
+        return matrices | {"M": m, "N": n, "K": problem.K} | strides
+
+    def tile_count(self, problem: Problem) -> int:
+        return -(-problem.M // self.config["tile_m"]) * -(-problem.N // self.config["tile_n"])
+
+    def _constants(self) -> dict[str, object]:
+        plan, (a_dim, b_dim) = self.plan, self._input_dims()
+        assert self.arch.wave_size is not None
+        threads = plan.warps * self.arch.wave_size
+        # The fix-up has every part's loads in flight at once, as far as the registers go.
+        per_thread = _FIX_UP_REGISTERS >> (plan.split_k - 1).bit_length()
+        return {
+            "PIPELINE": plan.pipeline,
+            "TILE_M": plan.rows,
+            "TILE_N": plan.columns,
+            "REST_N": plan.rest_columns,
+            "TILE_K": plan.tile_k,
+            "GROUP_M": self.config["group_m"],
+            "SPLIT_K": plan.split_k,
+            "SUBTILES": plan.subtiles,
+            "FIX_UP_ELEMENTS": max(per_thread * threads, plan.rows, plan.columns),
+            "A_K_MAJOR": a_dim == "K",
+            "B_K_MAJOR": b_dim == "K",
+            "OUT_TRANSPOSED": plan.swap_ab,
+            "TMA_LOADS": self._tma_loads(),
+            "TMA_STORES": self._tma_stores(),
+            "WRAP_ROWS": self.arch.vendor == "amd",
+            "RELEASING_THREADS": threads if self.arch.vendor == "amd" else 0,
+        }
+
+    def _input_dims(self) -> tuple[str, str]:
+        return _turned(contiguous_dims(self.signature.layout)[:2], self.plan.swap_ab)
+
+    def _tma_loads(self) -> bool:
+        """A tensor map's rows start at multiples of 16 bytes."""
+        return self.plan.tma and all(dim in self.signature.aligned for dim in self._input_dims())
+
+    def _tma_stores(self) -> bool:
+        return self._tma_loads() and "N" in self.signature.aligned and self.plan.pipeline != "splitk"
+
+
+def _turned(pair: tuple[Any, Any], turn: bool) -> tuple[Any, Any]:
+    return (pair[1], pair[0]) if turn else pair

@@ -1,0 +1,122 @@
+"""Why a config is illegal: pure functions of the config, the architecture and the signature."""
+
+from collections.abc import Iterator
+
+from workbench.families.base import not_among
+from workbench.families.triton.plan import Plan, make_plan, shared_bytes
+from workbench.model.architecture import Architecture
+from workbench.model.config import Config
+from workbench.model.instructions import dispatch, matrix_instructions
+from workbench.model.problem import Signature
+from workbench.toolchains.triton_compiler import uses_matrix_instructions
+
+PIPELINES = ("plain", "persistent", "splitk")
+PIECES = (16, 32, 64, 128, 256)
+TILES = tuple(sorted({*PIECES, *(wide + rest for wide in PIECES for rest in PIECES if rest < wide)}))
+TILE_KS = (*PIECES, 512)
+WARPS = (1, 2, 4, 8, 16)
+SUBTILES = (1, 2, 4)
+NONKDIMS = (0, 16, 32)
+KPACKS = (1, 2)
+
+_MAX_STAGES = 16
+_MAX_SPLIT_K = 32
+_MAX_GROUP_M = 1024
+_MAX_UNROLLED_FMAS = 4096
+
+
+def reject(config: Config, arch: Architecture, signature: Signature) -> str | None:
+    reason = next(filter(None, _bad_values(config)), None)
+    if reason is not None:
+        return reason
+    plan = make_plan(config, arch, signature)
+    for rule in (_pipeline, _registers, _shared_memory):
+        if reason := rule(plan, arch, signature):
+            return reason
+    return _amd_options(config, plan, arch, signature)
+
+
+def _bad_values(config: Config) -> Iterator[str | None]:
+    accepted = {"pipeline": PIPELINES, "tile_m": TILES, "tile_n": TILES, "tile_k": TILE_KS, "warps": WARPS}
+    accepted |= {"subtiles": SUBTILES, "matrix_instr_nonkdim": NONKDIMS, "kpack": KPACKS}
+    accepted |= {"swap_ab": ("auto", False, True), "tma": ("auto", False, True)}
+    for knob, values in accepted.items():
+        if knob in config:
+            yield not_among(knob, config[knob], values)
+    for knob, most in (("stages", _MAX_STAGES), ("split_k", _MAX_SPLIT_K), ("group_m", _MAX_GROUP_M)):
+        if isinstance(config[knob], int) and config[knob] > most:
+            yield f"{knob}={config[knob]} is above {most}"
+
+
+def _pipeline(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    if plan.rows not in PIECES:
+        side = "tile_n" if plan.swap_ab else "tile_m"
+        return (
+            f"{side}={plan.rows} is no power of two: only tile_n can be a sum of two, or tile_m with swap_ab"
+        )
+    if plan.pipeline == "splitk" and plan.split_k == 1:
+        return "the splitk pipeline needs a split_k of 2 or more"
+    if plan.pipeline != "splitk" and plan.split_k > 1:
+        return f"split_k={plan.split_k} needs the splitk pipeline"
+    if plan.pipeline == "splitk" and plan.subtiles > 1:
+        return "the splitk pipeline has no subtiles: its fix-up already stores in bands"
+    if plan.columns // plan.subtiles < PIECES[0]:
+        return f"{plan.subtiles} subtiles of {plan.columns} columns are narrower than {PIECES[0]}"
+    return None
+
+
+def _registers(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    assert arch.wave_size is not None
+    threads = plan.warps * arch.wave_size
+    accumulators = plan.rows * plan.width // threads
+    limits = [arch.max_registers] if arch.max_registers else []
+    if arch.processor:
+        limits.append(arch.processor.registers_per_lane // -(-plan.warps // arch.processor.simds))
+    if limits and accumulators >= min(limits):
+        return f"{accumulators} accumulators a thread leave none of its {min(limits)} registers free"
+    fmas = accumulators * plan.tile_k
+    if fmas > _MAX_UNROLLED_FMAS and not uses_matrix_instructions(arch, signature.dtype):
+        return (
+            f"Triton has no matrix instruction for {signature.dtype} on {arch.name}, and {fmas} unrolled FMAs"
+            f" a thread in a K step take minutes to compile; accepted: at most {_MAX_UNROLLED_FMAS}"
+        )
+    return None
+
+
+def _shared_memory(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    needed = shared_bytes(plan, arch, signature)
+    if arch.shared_bytes is not None and needed > arch.shared_bytes:
+        memory = "LDS" if arch.vendor == "amd" else "shared memory"
+        return f"{plan.stages} stages need {needed} bytes of {memory}; {arch.name} has {arch.shared_bytes}"
+    return None
+
+
+def _amd_options(config: Config, plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    if side := config.get("matrix_instr_nonkdim"):
+        if min(plan.rows, plan.rest_columns or plan.columns) < side:
+            return f"matrix_instr_nonkdim={side} is larger than a side of the tile, or than its second piece"
+        found = dispatch(arch, signature.dtype, signature.dtype, (side, side, plan.tile_k))
+        if isinstance(found, str):
+            return f"matrix_instr_nonkdim={side}: {found}"
+        if found.instruction.m != side:
+            return f"{arch.name} has no {side}x{side} instruction for {signature.dtype}"
+    if config.get("kpack", 1) > 1 and (reason := _kpack(config, plan, arch, signature)):
+        return reason
+    waves = config.get("waves_per_eu")
+    if waves and arch.processor:
+        least, most = -(-plan.warps // arch.processor.simds), arch.processor.waves_per_simd
+        if not least <= waves <= most:  # LLVM would ignore it without a word.
+            return f"waves_per_eu={waves} is outside {least} to {most}, for {plan.warps} warps on {arch.name}"
+    return None
+
+
+def _kpack(config: Config, plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    if "cdna4" in arch.instructions or not any(found.kind == "mfma" for found in matrix_instructions(arch)):
+        return f"Triton ignores kpack on {arch.name}: it widens the LDS reads for MFMAs before gfx950"
+    side = config["matrix_instr_nonkdim"] or min(plan.rows, plan.rest_columns or plan.columns, NONKDIMS[-1])
+    found = dispatch(arch, signature.dtype, signature.dtype, (side, side, plan.tile_k))
+    if isinstance(found, str) or found.repeats[2] % config["kpack"]:
+        return (
+            f"kpack={config['kpack']} needs that many {side}x{side} instructions along tile_k={plan.tile_k}"
+        )
+    return None

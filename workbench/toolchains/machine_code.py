@@ -1,0 +1,87 @@
+"""Reading a kernel's SASS or AMD assembly for its matrix instructions and for signs of trouble."""
+
+import re
+from dataclasses import dataclass
+
+from workbench.model.architecture import Architecture
+from workbench.model.problem import Signature
+from workbench.toolchains.cache import Figures
+from workbench.toolchains.occupancy import occupancy
+
+SPILLS = "spills"
+NARROW_STORES = "narrow stores"
+NEEDLESS_SCALING = "scaled instruction in an unscaled kernel"
+NO_MATRIX_INSTRUCTION = "no matrix instruction"
+TOO_MUCH_SHARED_MEMORY = "too much shared memory"
+
+
+@dataclass(frozen=True)
+class _Syntax:
+    """`instruction` finds a mnemonic and its operands. The others match the start of the two together."""
+
+    instruction: str
+    matrix: str
+    scaled: str
+    narrow_store: str
+
+
+_SYNTAX = {
+    "amd": _Syntax(
+        instruction=r"^[ \t]+([a-z][a-z0-9]*_\w+)(?![\w:])([^;/\n]*)",
+        matrix=r"v_(mfma|smfmac|wmma|swmmac)_(?!ld_scale)",
+        scaled=r"v_\w+_scale",
+        narrow_store=r"(global|buffer|flat)_store_(byte|short|b8|b16|d16_hi)",
+    ),
+    "nvidia": _Syntax(
+        instruction=r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;\n]*)",
+        # ptxas closes a group of wgmmas with one that writes nowhere.
+        matrix=r"(UTC)?[A-Z]G?MMA\S* (?!RZ,)",
+        # tcgen05's mnemonic is the same with scales as without: they are an operand after the descriptor.
+        scaled=r"\S*\.SF\b|UTC.*idesc\[\w+\], tmem",
+        narrow_store=r"STG?\.E\S*\.[US](8|16)\b",
+    ),
+}
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    matrix_instructions: tuple[str, ...]
+    """Their mnemonics, each once."""
+    scaled: bool
+    narrow_stores: int
+    """Stores to global memory of one or two bytes a lane, which take many instructions to fill a line."""
+
+
+def read_machine_code(text: str, vendor: str) -> MachineCode | None:
+    """None for text that holds no instruction of this vendor's."""
+    syntax = _SYNTAX.get(vendor)
+    found = re.findall(syntax.instruction, text, re.MULTILINE) if syntax else []
+    if syntax is None or not found:
+        return None
+    lines = [f"{mnemonic} {operands.strip()}" for mnemonic, operands in found]
+    matrix = list(filter(re.compile(syntax.matrix).match, lines))
+    return MachineCode(
+        matrix_instructions=tuple(sorted({line.partition(" ")[0].removesuffix("_e64") for line in matrix})),
+        scaled=any(map(re.compile(syntax.scaled).match, matrix)),
+        narrow_stores=sum(1 for _ in filter(re.compile(syntax.narrow_store).match, lines)),
+    )
+
+
+def inspect_machine_code(text: str, arch: Architecture, signature: Signature, figures: Figures) -> Figures:
+    """`figures` with `occupancy`, `instructions` and `flags`, as far as those can be told."""
+    code = read_machine_code(text, arch.vendor)
+    if code is None:
+        return figures
+    raised = {
+        TOO_MUCH_SHARED_MEMORY: arch.shared_bytes and (figures.get("shared_bytes") or 0) > arch.shared_bytes,
+        SPILLS: figures.get("spill_bytes"),
+        NARROW_STORES: code.narrow_stores,
+        NEEDLESS_SCALING: code.scaled and not signature.dtype.startswith("mx"),
+        NO_MATRIX_INSTRUCTION: not code.matrix_instructions,
+    }
+    added = {
+        "occupancy": occupancy(arch, figures),
+        "instructions": ", ".join(code.matrix_instructions),
+        "flags": ", ".join(flag for flag, holds in raised.items() if holds),
+    }
+    return figures | {name: value for name, value in added.items() if value is not None}

@@ -1,0 +1,157 @@
+"""Compiling a Triton kernel for any target, with no GPU and no torch."""
+
+import contextlib
+import importlib.metadata
+import importlib.util
+import io
+import os
+import re
+import tempfile
+import time
+from collections.abc import Collection, Iterator, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from workbench.model.architecture import Architecture
+from workbench.model.errors import ToolchainError, one_line
+from workbench.model.instructions import matrix_instructions
+from workbench.toolchains.cache import CompileError, Figures
+from workbench.toolchains.command import diagnosis
+from workbench.toolchains.nvrtc import ptxas_figures
+from workbench.toolchains.sass import disassemble_cubin
+from workbench.toolchains.triton_binary import ASSEMBLY, BINARY, describe
+
+_OLDEST = (3, 6)
+_DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
+_CHANGES_THE_CODE = re.compile(
+    r"TRITON_(PTXAS.*|HIP_.*|DEBUG|DEFAULT_FP_FUSION|ENABLE_ASAN)|AMDGCN_(USE|SCALARIZE).*"
+    r"|DISABLE_(LLVM_OPT|MMA_V\d|PTXAS_OPT)|PTXAS_OPTIONS"
+)
+_AMD_FIGURES = {"registers": "vgpr_count", "spill_bytes": "private_segment_fixed_size"}
+
+
+def compiler_version() -> str:
+    """Triton's version, with any environment variable that changes what it emits."""
+    settings = [
+        f"{name}={os.environ[name]}" for name in sorted(filter(_CHANGES_THE_CODE.fullmatch, os.environ))
+    ]
+    return " ".join([f"Triton {_installed_version()}", *settings])
+
+
+def uses_matrix_instructions(arch: Architecture, dtype: str) -> bool:
+    """Whether `tl.dot` becomes any. Triton 3.6 leaves gfx1250's dense WMMAs unused."""
+    if "gfx125" not in arch.instructions:
+        return bool(matrix_instructions(arch, dtype))
+    try:
+        return _release(_installed_version()) > _OLDEST
+    except ToolchainError:
+        return False
+
+
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+@cache
+def _installed_version() -> str:
+    advice = "pip install 'triton>=3.6', or a PyTorch build for your GPU, which brings its own"
+    spec = importlib.util.find_spec("triton")
+    for name in _DISTRIBUTIONS if spec and spec.origin else ():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            version = importlib.metadata.version(name)
+            if _release(version) < _OLDEST:
+                raise ToolchainError(f"Triton {version} is too old: {advice}")
+            return version
+    raise ToolchainError(f"Triton is missing: {advice}")
+
+
+def compile_kernel(
+    source: Path,
+    entry: str,
+    types: Mapping[str, str],
+    aligned: Collection[str],
+    options: Mapping[str, Any],
+    arch: Architecture,
+) -> Figures:
+    """Leaves the binary and its description beside `source`. The `aligned` arguments are multiples of 16."""
+    log = io.StringIO()
+    with _fresh_settings(), contextlib.redirect_stdout(log):
+        triton = _warmed_up()
+        started = time.perf_counter()
+        hints = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(types) if name in aligned}
+        target = ("hip", arch.name) if arch.vendor == "amd" else ("cuda", int(arch.name.removeprefix("sm_")))
+        try:
+            kernel = triton.compile(
+                triton.compiler.ASTSource(load_kernel(source, entry), dict(types), attrs=hints),
+                target=triton.backends.compiler.GPUTarget(*target, arch.wave_size),
+                options=dict(options),
+            )
+        except OSError:
+            raise
+        except Exception as error:  # The front end, MLIR and ptxas each raise their own kind.
+            raise CompileError(_cause(error)) from None
+    figures: Figures = {"compile_s": round(time.perf_counter() - started, 3)}
+    description = describe(kernel, types, arch)
+    description.save(source.parent)
+    (source.parent / BINARY).write_bytes(kernel.kernel)
+    figures |= {"shared_bytes": description.shared_bytes, "threads": description.threads}
+    (source.parent / ASSEMBLY).write_text(assembly := kernel.asm["amdgcn" if arch.vendor == "amd" else "ptx"])
+    if arch.vendor == "nvidia":
+        return figures | ptxas_figures(log.getvalue())
+    found = {name: re.search(rf"\.{key}:\s+(\d+)", assembly) for name, key in _AMD_FIGURES.items()}
+    return figures | {name: int(match[1]) for name, match in found.items() if match}
+
+
+def disassembly(folder: Path, arch: Architecture) -> str:
+    """For AMD, Triton's own assembly is the machine code. PTX is not, so a cubin is disassembled."""
+    return (folder / ASSEMBLY).read_text() if arch.vendor == "amd" else disassemble_cubin(folder / BINARY)
+
+
+def load_kernel(source: Path, entry: str) -> Any:
+    # Not imported, which would leave bytecode in the cache entry.
+    names: dict[str, Any] = {"__name__": source.stem}
+    exec(compile(source.read_bytes(), source, "exec"), names)
+    return names[entry]
+
+
+@cache
+def _warmed_up() -> Any:
+    """Once a process, Triton hashes its own installation. That is no part of a kernel's compile time."""
+    import triton
+
+    with contextlib.suppress(AttributeError):
+        triton.runtime.cache.triton_key()
+    return triton
+
+
+@contextlib.contextmanager
+def _fresh_settings() -> Iterator[None]:
+    """Triton's cache is an empty folder: a hit there would falsify the time, and skip ptxas's report."""
+    with tempfile.TemporaryDirectory(prefix="triton-") as scratch:
+        settings = {
+            "TRITON_CACHE_DIR": scratch,
+            "TRITON_DUMP_PTXAS_LOG": "1",
+            "TRITON_DISABLE_LINE_INFO": "1",
+            "TRITON_INTERPRET": "0",
+            "TRITON_KERNEL_OVERRIDE": "0",
+            "TRITON_STORE_BINARY_ONLY": "0",
+            "TRITON_OVERRIDE_ARCH": "",
+        }
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
+        try:
+            yield
+        finally:
+            for name in settings:
+                os.environ.pop(name, None)
+            os.environ.update(before)
+
+
+def _cause(error: BaseException) -> str:
+    """The front end wraps an error once for each function that it passed through."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    text = getattr(error, "error_message", None) or str(error)
+    fatal = [line for line in text.splitlines() if re.match(r"ptxas.*(fatal|error)", line)]
+    return one_line(f"{type(error).__name__}: {fatal[0] if fatal else diagnosis(text)}")

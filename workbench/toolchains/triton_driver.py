@@ -1,0 +1,136 @@
+"""Loading and launching compiled Triton kernels through the CUDA driver or the HIP runtime.
+
+Triton's own launcher is C that it compiles for each new list of parameters, on the process that is timing.
+"""
+
+import ctypes
+from collections.abc import Callable, Mapping
+from ctypes import byref, c_int32, c_int64, c_uint32, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from workbench.model.errors import ToolchainError
+from workbench.toolchains.triton_binary import BINARY, TENSOR_MAP_BYTES, Description
+
+_MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
+_PREFER_SHARED = 1  # CUfunc_cache
+_SHARED_BYTES_UNASKED = 48 * 1024
+_L2_PROMOTION_128_BYTES = 2
+_TENSOR_MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
+"""CUtensorMapDataType and bytes, by Triton's name."""
+
+
+class DriverError(RuntimeError):
+    """The GPU's driver refused a call."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """Device memory whose rows are contiguous. It is passed as a pointer or as a descriptor."""
+
+    address: int
+    rows: int
+    columns: int
+    stride: int
+
+
+class Driver:
+    """The calls that CUDA and HIP have in common differ only in name."""
+
+    def __init__(self, vendor: str) -> None:
+        self.prefix = "hip" if vendor == "amd" else "cu"
+        name = _loaded("libamdhip64.so" if vendor == "amd" else "libcuda.so.1")
+        try:
+            self._library = ctypes.CDLL(name)
+        except OSError as error:
+            raise ToolchainError(f"cannot load the GPU's driver: {error}") from None
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if status := getattr(self._library, self.prefix + name)(*arguments):
+            raise DriverError(f"{self.prefix}{name} failed with {self._error_name(status)}")
+
+    def _error_name(self, status: int) -> str:
+        text = ctypes.c_char_p()
+        if self.prefix == "hip":
+            self._library.hipGetErrorName.restype = ctypes.c_char_p
+            text.value = self._library.hipGetErrorName(status)
+        else:
+            self._library.cuGetErrorName(status, byref(text))
+        return text.value.decode() if text.value else f"error {status}"
+
+
+class LoadedKernel:
+    """A binary on the current device. It stays loaded, since a captured graph may outlive its launches."""
+
+    def __init__(self, folder: Path, vendor: str) -> None:
+        self.description = description = Description.load(folder)
+        self._driver = driver = _driver(vendor)
+        self._launch = "ModuleLaunchKernel" if vendor == "amd" else "LaunchKernel"
+        self._image = (folder / BINARY).read_bytes()  # A driver that loads lazily may read it later.
+        module, self._function = c_void_p(), c_void_p()
+        driver.call("ModuleLoadData", byref(module), self._image)
+        driver.call("ModuleGetFunction", byref(self._function), module, description.entry.encode())
+        if vendor == "nvidia" and description.shared_bytes > _SHARED_BYTES_UNASKED:
+            driver.call("FuncSetCacheConfig", self._function, _PREFER_SHARED)
+            driver.call(
+                "FuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, description.shared_bytes
+            )
+
+    def bind(self, arguments: Mapping[str, Matrix | int], workgroups: int) -> Callable[[int], None]:
+        """A function that launches on the stream whose handle it is given."""
+        description = self.description
+        values = [value for name in description.types for value in self._parameters(name, arguments[name])]
+        values += [c_uint64(0) for _ in range(description.spare_pointers)]
+        addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
+        shape = (workgroups, 1, 1, description.threads, 1, 1, description.shared_bytes)
+
+        def launch(stream: int, _alive: object = values) -> None:
+            self._driver.call(self._launch, self._function, *shape, c_void_p(stream), addresses, None)
+
+        return launch
+
+    def _parameters(self, name: str, value: Matrix | int) -> list[Any]:
+        if isinstance(value, int):
+            return [c_int32(value) if self.description.types[name] == "i32" else c_int64(value)]
+        if name not in self.description.boxes:
+            return [c_uint64(value.address)]
+        sizes = [c_int32(value.rows), c_int32(value.columns)]
+        return [self._tensor_map(name, value), *sizes, c_int64(value.stride), c_int64(1)]
+
+    def _tensor_map(self, name: str, matrix: Matrix) -> Any:
+        element = self.description.types[name].removeprefix("tensordesc<").partition("[")[0]
+        element_type, element_bytes = _TENSOR_MAP_TYPES[element]
+        room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)  # A map has to be aligned to its size.
+        aligned = -ctypes.addressof(room) % TENSOR_MAP_BYTES
+        tensor_map = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(room, aligned)
+        no_interleave = zero_fill = 0
+        self._driver.call(  # CUDA lists the contiguous axis first.
+            "TensorMapEncodeTiled",
+            tensor_map,
+            element_type,
+            2,
+            c_void_p(matrix.address),
+            (c_uint64 * 2)(matrix.columns, matrix.rows),
+            (c_uint64 * 1)(matrix.stride * element_bytes),
+            (c_uint32 * 2)(*reversed(self.description.boxes[name])),
+            (c_uint32 * 2)(1, 1),
+            no_interleave,
+            self.description.swizzles[name],
+            _L2_PROMOTION_128_BYTES,
+            zero_fill,
+        )
+        return tensor_map
+
+
+@cache
+def _driver(vendor: str) -> Driver:
+    return Driver(vendor)
+
+
+def _loaded(name: str) -> str:
+    """The copy that torch has loaded, if any: ROCm wheels bring their own, and streams belong to one copy."""
+    with Path("/proc/self/maps").open(errors="surrogateescape") as maps:
+        paths = (line.rstrip("\n").split(maxsplit=5)[-1] for line in maps)
+        return next((path for path in paths if path.rpartition("/")[2].startswith(name)), name)
