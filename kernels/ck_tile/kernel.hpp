@@ -30,7 +30,8 @@ CK_TILE_DEVICE auto multiply(const WindowA& a, const WindowB& b, int steps, Lds*
     return Pipeline{}(a, b, steps, hot_loop, Pipeline::GetBlockLoopTailNum(steps), lds...);
 }
 
-template <typename Stage = Pipeline>
+// A template, so that the host pass, which assumes 64 lanes whatever the target has, never expands it.
+template <typename Stage = Pipeline, typename Ending = Epilogue>
 CK_TILE_DEVICE void compute_tile(const Arguments& args, int tile, int split) {
     const int all_steps = Partitioner::GetLoopNum(args.k);
     const int first_step = int64_t{all_steps} * split / split_k;
@@ -47,7 +48,7 @@ CK_TILE_DEVICE void compute_tile(const Arguments& args, int tile, int split) {
     const auto b = input_window<std::is_same_v<LayoutB, ColumnMajor>, tile_n, Stage::GetVectorSizeB(), pad_n>(
         args.b, args.n, args.stride_b, column, first_k, depth);
 
-    constexpr int lds_bytes = ck::max(Stage::GetSmemSize(), Epilogue::GetSmemSize());
+    constexpr int lds_bytes = ck::max(Stage::GetSmemSize(), Ending::GetSmemSize());
     __shared__ char lds[lds_bytes];
     const auto products = [&] {
         if constexpr (Stage::DoubleSmemBuffer) {
@@ -63,13 +64,16 @@ CK_TILE_DEVICE void compute_tile(const Arguments& args, int tile, int split) {
         fuse(sums, args, row, column, split == split_k - 1);
 
     // Where CK has no buffer atomic for the output type it uses a flat one, which masks no rows.
-    auto out = window<tile_m, tile_n, Epilogue::GetVectorSizeC(), (split_k > 1), pad_n, store>(
+    auto out = window<tile_m, tile_n, Ending::GetVectorSizeC(), (split_k > 1), pad_n, store>(
         args.out, args.m, args.n, args.n, row, column);
-    Epilogue{}(out, sums, Nothing{}, lds);
+    if constexpr (cshuffle)
+        static_assert(Ending::MPerIterationShuffle == Ending::NumMXdlPerWavePerShuffle * warp_m * warp_tile_m,
+                      "CK's epilogue would store rows in the wrong place");
+    Ending{}(out, sums, Nothing{}, lds);
 }
 
 __global__ __launch_bounds__(threads, k_block_per_cu) void gemm(const Arguments args) {
-#if defined(__HIP_DEVICE_COMPILE__)  // CK's host pass assumes 64 lanes, whatever the target has.
+#if defined(__HIP_DEVICE_COMPILE__)
     static_assert(threads == Pipeline::BlockSize, "the architecture's wave size is not the compiler's");
     if constexpr (persistent) {
         const int tiles = Partitioner::GridSize(args.m, args.n);

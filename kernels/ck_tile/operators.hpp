@@ -34,6 +34,7 @@ constexpr auto store = split_k == 1 ? ck::memory_operation_enum::set : ck::memor
 // The epilogue is given fp32 sums, and takes from its input type only how they lie across the lanes.
 // That is the same for an int8 instruction and the fp16 one of its shape.
 using EpilogueInput = std::conditional_t<std::is_integral_v<Accumulator>, ck::half_t, Input>;
+constexpr int wave_groups = 1;
 using Nothing = ck::tuple<>;
 using Identity = ck::element_wise::PassThrough;
 
@@ -41,7 +42,8 @@ using Epilogue = std::conditional_t<
     cshuffle,
     ck::CShuffleEpilogue<ck::CShuffleEpilogueProblem<
         EpilogueInput, EpilogueInput, Nothing, float, Output, Nothing, RowMajor, Identity, tile_m, tile_n,
-        warp_m, warp_n, warp_tile_m, warp_tile_n, warp_tile_k, transpose_c, store>>,
+        warp_m, warp_n, warp_tile_m, warp_tile_n, warp_tile_k, transpose_c, store, wave_groups,
+        (store_vector < 8), store_vector>>,
     ck::DefaultGemm2DEpilogue<ck::DefaultGemm2DEpilogueProblem<
         EpilogueInput, EpilogueInput, Nothing, float, Output, Nothing, RowMajor, Identity, tile_m, tile_n,
         pad_m, pad_n, warp_tile_m, warp_tile_n, warp_tile_k, transpose_c, raw_stores, store>>>;

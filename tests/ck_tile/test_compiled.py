@@ -60,7 +60,13 @@ def built_and_checked(family, config, arch, signature):
 @pytest.mark.parametrize(
     ("arch", "dtype", "layout", "knobs"),
     [
-        ("gfx942", "fp16", "rcr", {}),
+        # Three warp tiles along M, which CK's epilogue cannot pair.
+        (
+            "gfx942",
+            "fp16",
+            "rcr",
+            {"tile": "192x128x32", "warps": "4x1x1", "warp_tile": "16x16x32", "pad_n": True},
+        ),
         ("gfx942", "int8", "ccr", {"pad_k": True, "pad_n": True, "d_operands": ["bias"]}),
         (
             "gfx1151",

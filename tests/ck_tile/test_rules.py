@@ -36,6 +36,8 @@ EIGHT, PRESHUFFLE = "comp_async_eight_waves", "weight_preshuffle"
         (UNIVERSAL, "gfx942", "fp16", {"split_k": 2, "epilogue": "default"}, "needs the cshuffle"),
         (UNIVERSAL, "gfx942", "fp16", {"split_k": 65536}, "above 65535"),
         (UNIVERSAL, "gfx942", "fp8", {"warp_tile": "32x32x64"}, "warp tile 32x32x64"),
+        (UNIVERSAL, "gfx950", "fp8", {"warp_tile": "32x32x32", "layout": "crr"}, "no transposing LDS read"),
+        (UNIVERSAL, "gfx942", "fp8", {"warp_tile": "32x32x32", "layout": "crr"}, None),
         (UNIVERSAL, "gfx1151", "fp16", {"warps": "2x2x1"}, "warps 2x2x1"),
         (MX, "gfx950", "mxfp8", {"pipeline": "comp_tdm"}, "gfx950 has no comp_tdm"),
         (MX, "gfx950", "mxfp8", {"epilogue": "tdm"}, "only the cshuffle"),

@@ -3,7 +3,7 @@
 from workbench.families.base import not_among
 from workbench.families.ck_tile.source import EPILOGUES, PIPELINES, SCHEDULERS
 from workbench.families.ck_tile.targets import target
-from workbench.families.ck_tile.tiling import OUTPUT_VECTOR, Tiling, k_contiguous, over_lds, unlisted
+from workbench.families.ck_tile.tiling import Tiling, k_contiguous, over_lds, spelled, unlisted
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config
 from workbench.model.constraints import ShapeConstraint
@@ -11,6 +11,7 @@ from workbench.model.datatypes import DATATYPES
 from workbench.model.instructions import Dispatch, dispatch, matrix_instructions
 from workbench.model.problem import Problem, Signature
 
+_NO_TRANSPOSING_READ = {"fp16": [(64, 4, 16)], "bf16": [(64, 4, 16)], "fp8": [(32, 32, 32), (16, 16, 64)]}
 _MAX_GRID_HEIGHT = 65535
 _MAX_BUFFER_BYTES = 2**31
 
@@ -21,6 +22,7 @@ def reject(config: Config, arch: Architecture, signature: Signature) -> str | No
     return (
         _traits(config)
         or _warps(tiling, arch, signature.dtype)
+        or _transposing(tiling, arch, signature)
         or tiling.indivisible()
         or _staging(config["pipeline"], tiling, arch, bits)
         or tiling.uncovered(signature.layout, bits, arch)
@@ -65,6 +67,14 @@ def _warps(tiling: Tiling, arch: Architecture, dtype: str) -> str | None:
     return found if isinstance(found, str) else None
 
 
+def _transposing(tiling: Tiling, arch: Architecture, signature: Signature) -> str | None:
+    """On gfx950 an operand that is not contiguous in K is transposed by the LDS read itself."""
+    lacking = _NO_TRANSPOSING_READ.get(signature.dtype, ())
+    if arch.name == "gfx950" and signature.layout != "rcr" and tiling.warp_tile in lacking:
+        return f"warp tile {spelled(tiling.warp_tile)} has no transposing LDS read for {signature.layout}"
+    return None
+
+
 def _staging(pipeline: str, tiling: Tiling, arch: Architecture, bits: int) -> str | None:
     m, n, k = tiling.tile
     staged_bytes = (m + n) * k * bits // 8
@@ -84,8 +94,8 @@ def constraints(config: Config, arch: Architecture, signature: Signature) -> lis
         )
         for operand, dim in ("AM", "BN")
     ]
-    shuffled = min(OUTPUT_VECTOR, config["warp_n"] * config["warp_tile_n"])
-    accesses.append(("N", shuffled if config["epilogue"] == "cshuffle" else 1, "the output is stored"))
+    stored = tiling.store_vector(arch) if config["epilogue"] == "cshuffle" else 1
+    accesses.append(("N", stored, "the output is stored"))
     found = [
         _whole_tiles(config, dim)
         for dim in dict.fromkeys(dim for dim, _, _ in accesses)

@@ -43,6 +43,7 @@ def generate(sources: Sources, name: str, config: Config, arch: Architecture, si
         layout_a=_ORDERS[signature.layout[0]],
         layout_b=_ORDERS[signature.layout[1]],
         threads=Tiling.of(config).threads(arch),
+        store_vector=Tiling.of(config).store_vector(arch),
         pipeline=PIPELINES[config["pipeline"]],
         scheduler=SCHEDULERS[config["scheduler"]],
     )

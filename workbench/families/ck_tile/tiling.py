@@ -45,6 +45,16 @@ class Tiling(NamedTuple):
         widths = (WIDEST_ACCESS_BITS // bits, WIDEST_ACCESS_BITS // 2 // bits)
         return next((width for width in widths if not (contiguous % width or per_thread % width)), 1)
 
+    def store_vector(self, arch: Architecture) -> int:
+        """The elements in one thread's store, after the cshuffle epilogue."""
+        (warp_m, warp_n, _), (warp_tile_m, warp_tile_n, _) = self.warps, self.warp_tile
+        vector, repeats = min(OUTPUT_VECTOR, warp_n * warp_tile_n), self.tile[0] // (warp_m * warp_tile_m)
+        # Where a lane holds half a vector of a warp tile, CK shuffles two at a time, and misplaces rows
+        # if their number is odd.
+        if repeats > 1 and repeats % 2:
+            return min(vector, warp_tile_m * warp_tile_n // _lanes(arch))
+        return vector
+
     def uncovered(self, layout: str, bits: int, arch: Architecture) -> str | None:
         """Why a wave cannot load whole lines of a tile of A or B, which CK's thread map needs."""
         k, lanes, threads = self.tile[2], _lanes(arch), self.threads(arch)
