@@ -5,6 +5,7 @@ Everything but the last step is the product's: source, descriptors, arguments, w
 """
 
 import json
+import mmap
 import os
 import sys
 import tempfile
@@ -32,6 +33,7 @@ from workbench.toolchains.triton_driver import Matrix
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 MARGIN = 16
+MAP_NORESERVE = 0x4000
 RESIDENT_WORKGROUPS = 3
 
 
@@ -57,6 +59,8 @@ def repair_interpreter():
     builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
     builder.cast_impl = rounding_cast
     interpreter._patch_lang_tensor = patch_tensor
+    # Its copy back to the device is needless on the CPU, and would touch every page of a sparse matrix.
+    interpreter.GridExecutor._restore_args_dev = lambda *arguments: None
 
 
 def surrounded(rows, columns, dtype, row_major):
@@ -65,6 +69,16 @@ def surrounded(rows, columns, dtype, row_major):
     whole = torch.full((outer + 2 * MARGIN, inner + 2 * MARGIN), torch.nan, dtype=dtype)
     view = whole[MARGIN:-MARGIN, MARGIN:-MARGIN]
     return whole, view if row_major else view.T
+
+
+def far_apart(rows, columns, dtype, row_major):
+    """A matrix whose last rows are over 2^31 elements from its first. Only their own pages get memory."""
+    outer, inner = (rows, columns) if row_major else (columns, rows)
+    stride = 2**31 // (outer - 8) // 16 * 16
+    pages = mmap.mmap(-1, outer * stride * dtype.itemsize, flags=mmap.MAP_PRIVATE | MAP_NORESERVE)
+    pages.madvise(mmap.MADV_NOHUGEPAGE)
+    view = torch.frombuffer(pages, dtype=dtype).as_strided((outer, inner), (stride, 1))
+    return view, view if row_major else view.T
 
 
 def run(case, folder):
@@ -79,9 +93,10 @@ def run(case, folder):
     source.write_text(instance.source(family.sources.text("gemm.py").replace(*case.get("fault", ("", "")))))
     kernel = load_kernel(source, ENTRY)
 
-    _, a = surrounded(problem.M, problem.K, dtype, problem.layout[0] == "r")
-    _, b = surrounded(problem.N, problem.K, dtype, problem.layout[1] == "c")
-    whole, out = surrounded(problem.M, problem.N, dtype, True)
+    matrix = far_apart if case.get("far_apart") else surrounded
+    _, a = matrix(problem.M, problem.K, dtype, problem.layout[0] == "r")
+    _, b = matrix(problem.N, problem.K, dtype, problem.layout[1] == "c")
+    whole, out = matrix(problem.M, problem.N, dtype, True)
     tensors = {tensor.data_ptr(): tensor for tensor in (a, b, out)}
     arguments = instance.arguments(problem, *launch.matrices(instance, Operands(problem, a, b, out)))
     for name, value in arguments.items():

@@ -40,6 +40,8 @@ def cases():
         yield f"three-parts-of-{k}", case((20, 20, k), pipeline="splitk", split_k=3)
     yield "fix-up-in-bands", case((60, 70, 140), pipeline="splitk", split_k=8, tile_m=64, tile_k=16, warps=1)
     yield "four-subtiles", case(ALIGNED, pipeline="persistent", tile_n=64, subtiles=4, swap_ab=False)
+    for pipeline, layout in zip(PIPELINES, ("rcr", "crr", "rrr"), strict=True):
+        yield f"{pipeline}-offsets-above-2^31", case(RAGGED, layout, pipeline=pipeline) | {"far_apart": True}
     yield "one-group", case(RAGGED, group_m=16)
 
 

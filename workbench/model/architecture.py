@@ -46,7 +46,7 @@ class Architecture:
     """Dense peaks by element format."""
     bandwidth_tbs: float | None = None
     max_registers: int | None = None
-    """The vector registers that one thread can have, AMD's accumulation registers included."""
+    """The vector registers that one thread can have, as a build's `registers` counts them."""
     fp8: str | None = None
     """How its matrix instructions read 8-bit floats: ocp or fnuz. None where none reads any."""
     tma: bool = False

@@ -72,8 +72,9 @@ def _registers(plan: Plan, arch: Architecture, signature: Signature) -> str | No
     limits = [arch.max_registers] if arch.max_registers else []
     if arch.processor:
         limits.append(arch.processor.registers_per_lane // -(-plan.warps // arch.processor.simds))
-    if limits and accumulators >= min(limits):
-        return f"{accumulators} accumulators a thread leave none of its {min(limits)} registers free"
+    # On AMD they may fill a file of their own, or spill. ptxas gives up with no register to spare.
+    if limits and accumulators + (arch.vendor == "nvidia") > min(limits):
+        return f"{accumulators} accumulators a thread do not fit: each can have {min(limits)} registers"
     fmas = accumulators * plan.tile_k
     if fmas > _MAX_UNROLLED_FMAS and not uses_matrix_instructions(arch, signature.dtype):
         return (
