@@ -43,7 +43,8 @@ log, library = control / "calls.jsonl", options.output_dir / f"lib{kernel}.so"
 earlier = [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 call = {"kernel": kernel, "verify": options.verify, "compiled": not library.exists()}
 call |= {"ran": not options.compile_only, "devices": os.environ.get("HIP_VISIBLE_DEVICES")}
-log.write_text("".join(json.dumps(each) + "\n" for each in [*earlier, call]))
+with log.open("a") as file:
+    file.write(json.dumps(call) + "\n")
 script = json.loads((control / "script.json").read_text()).get(knobs["pipeline"], [0.25])
 act = script[sum(each["kernel"] == kernel and each["ran"] for each in earlier) % len(script)]
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from workbench import sweep
 from workbench.families.ck_tile_mx.checkout import DRIVER
 from workbench.families.ck_tile_mx.family import RUNS, CkTileMxFamily
 from workbench.families.driven import Batch
@@ -154,3 +155,19 @@ def test_a_missing_checkout_says_what_to_get(fake_hipcc, tmp_path, monkeypatch):
     monkeypatch.setenv("GEMM_WORKBENCH_CK_MX", str(tmp_path))
     with pytest.raises(ToolchainError, match=f"no {DRIVER} in {tmp_path}"):
         CkTileMxFamily().compiler(architecture("gfx950"))
+
+
+def test_a_compile_only_sweep_has_a_row_for_every_cell_and_no_speed(stand_in, monkeypatch, tmp_path):
+    monkeypatch.setenv("GEMM_WORKBENCH_CK_MX", str(stand_in.checkout))
+    stand_in.script(weight_preshuffle=["build error"])
+    options = {"family": "ck_tile_mx", "dtype": "fp8", "arch": "gfx950", "compile_only": True}
+    rows = sweep("512x1024x2048,512x1024x384", db=tmp_path / "results.db", progress=False, **options).df
+    assert {(row.pipeline, row.K): row.status for row in rows.itertuples()} == {
+        ("comp_async", 2048): "compiled",
+        ("comp_async", 384): "skipped",
+        ("comp_async_eight_waves", 2048): "compiled",
+        ("comp_async_eight_waves", 384): "compiled",
+        ("weight_preshuffle", 2048): "compile_failed",
+        ("weight_preshuffle", 384): "skipped",
+    }
+    assert rows.latency_us.isna().all()
