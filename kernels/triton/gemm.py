@@ -42,8 +42,10 @@ def gemm(a, b, b_rest, out, out_rest, partials, arrivals, M, N, K, a_stride, b_s
         store_tile(out, out_rest, output, acc, rest, m, n)
 
     elif PIPELINE == "persistent":
-        # As one flat loop, the next tile's loads are in flight while this one is stored.
-        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=TMA_LOADS):
+        # As one flat loop, the next tile's loads are in flight while this one is stored. With two
+        # accumulators in such a loop, ptxas makes each wgmma wait for the one before.
+        FLAT: tl.constexpr = TMA_LOADS and REST_N == 0
+        for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=FLAT):
             m, n = corner(tile, M, N)
             acc, rest = multiply(inputs, m, n, 0, steps, M, N, K)
             store_tile(out, out_rest, output, acc, rest, m, n)
@@ -94,8 +96,13 @@ def multiply(inputs, m, n, first, end, M, N, K):
     """The tile's two accumulators over the K steps from `first` up to `end`."""
     acc = tl.zeros((TILE_M, TILE_N), tl.float32)
     rest = tl.zeros((TILE_M, REST_N if REST_N else 1), tl.float32)
-    # TMA reads zeros beyond K. Pointers need a mask there, which is kept out of the loop.
-    whole = end if TMA_LOADS else tl.minimum(end, K // TILE_K)
+    if TMA_LOADS:
+        # TMA reads zeros beyond K, so a part with no step can take one there. Around a loop that may not
+        # run, ptxas makes each wgmma wait for the one before.
+        whole = tl.maximum(end, first + 1)
+        tl.assume(whole > first)
+    else:
+        whole = tl.minimum(end, K // TILE_K)  # The step that needs a mask is kept out of the loop.
     for step in range(first, whole):
         acc, rest = accumulate(inputs, acc, rest, m, n, step * TILE_K, M, N, K, False)
     if not TMA_LOADS:  # noqa: SIM102 (one test is made when compiling, the other when running)

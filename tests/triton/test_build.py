@@ -79,6 +79,17 @@ def test_the_shared_memory_rule_is_what_triton_allocates(arch, knobs):
     )
 
 
+@pytest.mark.parametrize(
+    ("pipeline", "tile_n", "tma"),
+    [("persistent", 256, True), ("persistent", 192, True), ("splitk", 128, True), ("plain", 192, False)],
+)
+def test_ptxas_leaves_the_wgmmas_asynchronous(pipeline, tile_n, tma):
+    """Where it cannot prove that safe, it has each one signal gsb0 and waits for that."""
+    artifact = build("sm_90", pipeline=pipeline, tile_m=128, tile_n=tile_n, tile_k=64, warps=8, tma=tma)
+    wgmmas = re.findall(r"HGMMA\S* R\d.*", FAMILY.disassemble(artifact))
+    assert 0 < sum("gsb0" in line for line in wgmmas) < len(wgmmas) / 2
+
+
 def test_one_process_gets_two_code_objects_for_two_targets():
     first, second = build("gfx1100"), build("gfx1151")
     assert first.config == second.config

@@ -38,6 +38,7 @@ def cases():
         yield f"{pipeline}-tma-in-pointers-out", case((33, 35, 48), pipeline=pipeline, tma=True)
     for k in (31, 32, 33, 96, 97, 160, 225):
         yield f"three-parts-of-{k}", case((20, 20, k), pipeline="splitk", split_k=3)
+    yield "parts-with-no-step-by-tma", case((32, 32, 48), pipeline="splitk", split_k=4, tma=True)
     yield "fix-up-in-bands", case((60, 70, 140), pipeline="splitk", split_k=8, tile_m=64, tile_k=16, warps=1)
     yield "four-subtiles", case(ALIGNED, pipeline="persistent", tile_n=64, subtiles=4, swap_ab=False)
     for pipeline, layout in zip(PIPELINES, ("rcr", "crr", "rrr"), strict=True):
