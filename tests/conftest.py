@@ -19,7 +19,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
-    """With NO_SKIPS set, a missing tool is a failure. Only a GPU and other people's sample files may be absent."""
+    """With NO_SKIPS set, a missing tool is a failure. Only a GPU and the sample files may be absent."""
     report = yield
     if report.skipped and os.environ.get("NO_SKIPS") and not item.get_closest_marker("gpu"):
         _fail_unless_excused(report)

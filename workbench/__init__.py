@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from workbench.model.problem import Problem
     from workbench.results.results import Results, open_results
     from workbench.widgets.panel import Workbench
+    from workbench.workflows.inspection import inspect_kernel
     from workbench.workflows.sweep import sweep
 
 __version__ = "0.1.0"
@@ -23,6 +24,7 @@ __all__ = [
     "Results",
     "Workbench",
     "WorkbenchError",
+    "inspect_kernel",
     "load_problems",
     "open_results",
     "plots",
@@ -35,6 +37,7 @@ _HOMES = {
     "Results": "results.results",
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
+    "inspect_kernel": "workflows.inspection",
     "load_problems": "formats.problems",
     "open_results": "results.results",
     "sweep": "workflows.sweep",

@@ -8,7 +8,7 @@ KERNEL = """
     import torch
 
     DEVICE = "gpu"
-    SPACE = {"fault": ["none", "half", "own_stream", "waits", "assertion", "input", "stray", "last_k", "fine"]}
+    SPACE = {"fault": "none half own_stream waits assertion input stray last_k fine".split()}
     SIDE = []
 
     def gemm(a, b, out, *, fault):

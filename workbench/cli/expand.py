@@ -18,10 +18,15 @@ def expand(
 ) -> None:
     """Print a sweep's legal kernels, one name a line. Needs no GPU and no compiler."""
     from workbench.workflows.listing import list_kernels
+    from workbench.workflows.spaces import choose_dtype, choose_spaces
     from workbench.workflows.target import choose_target
 
     target = choose_target(family, arch, compile_only=True)
-    listing = list_kernels(target, space, dtype, layout, max_instances, seed)
+    dtype = choose_dtype(target, dtype)
+    spaces = choose_spaces(target, space, dtype)
+    for warning in spaces.warnings:
+        print(warning, file=sys.stderr)
+    listing = list_kernels(target, spaces, dtype, layout, max_instances, seed)
     legal = illegal = 0
     for name, reason in listing:
         legal, illegal = legal + (reason is None), illegal + (reason is not None)

@@ -156,7 +156,7 @@ class Engine:
             self._in_flight = None
             if flight.stage is Stage.SCREENING:  # What a crash left untried.
                 flight.progress.ready += flight.unanswered.values()
-            # While builds still arrive, give each problem a turn, or the first would be timed a kernel at a time.
+            # While builds still arrive the problems take turns, which keeps the device busy.
             if flight.progress.unbuilt:
                 self._schedule.rotate(-1)
 

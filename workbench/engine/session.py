@@ -10,7 +10,7 @@ from dataclasses import replace
 from workbench.engine import protocol
 from workbench.engine.arena import Arena
 from workbench.engine.bench import Bench, RejectedError, Trial
-from workbench.engine.messages import Entry, Measured, Request, Working, WorkerSpoiltError
+from workbench.engine.messages import Entry, Measured, Request, WorkerSpoiltError, Working
 from workbench.engine.timer import HostTimer, Timer
 from workbench.families.base import UnsupportedError
 from workbench.families.driven import Batch, DrivenFamily

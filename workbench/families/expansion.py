@@ -26,6 +26,17 @@ def check_knobs(space: SearchSpace, knobs: Sequence[Knob]) -> None:
                     raise InputError(f"{name} cannot be {value!r}; accepted: {namesakes[0].accepted}")
 
 
+def unknown_words(space: SearchSpace, knobs: Sequence[Knob]) -> list[str]:
+    """A warning for each word, such as a pipeline's name, that no family offers. It may be a newer one."""
+    return [
+        f"{name} {value!r} is unknown here, so its combinations are rejected."
+        for name in space.knob_names
+        for value in space.values(name)
+        if isinstance(value, str)
+        and all(knob.closed and value not in knob.offered for knob in knobs if knob.name == name)
+    ]
+
+
 def expand(
     family: Family, space: SearchSpace | None, arch: Architecture, signature: Signature
 ) -> Iterator[tuple[Config, str | None]]:

@@ -70,10 +70,10 @@ def _read_named(source: str) -> list[Problem]:
         return _read_content(read_text(path), str(path))
     if source.strip() in suites():
         return _read_named(str(suites()[source.strip()]))
-    if "\n" in source.strip() or _TYPED.search(source) and not path.suffix[1:].isalpha():
+    if "\n" in source.strip() or (_TYPED.search(source) and not path.suffix[1:].isalpha()):
         return _read_content(source, "the shapes")
     raise InputError(
-        f"problems {one_line(source, 120)!r} is no file, suite ({', '.join(suites())}) or list of MxNxK shapes"
+        f"problems {one_line(source, 120)!r} is no file, suite ({', '.join(suites())}) or list of MxNxK"
     )
 
 
@@ -110,10 +110,10 @@ def _read_typed(text: str, origin: str) -> list[Problem]:
         for word in re.findall(r"[^\s,;]+", re.sub(_TIMES, "x", line.partition("#")[0])):
             if (shape := _TYPED.fullmatch(word)) is None:
                 raise InputError(
-                    f"{where}{one_line(word, 40)!r} is no shape; accepted: MxNxK, or a table with columns M, N and K"
+                    f"{where}{one_line(word, 40)!r} is no shape; accepted: MxNxK, or a table of M, N and K"
                 )
             try:
-                problems.append(Problem(*map(int, shape.groups())))
+                problems.append(Problem(int(shape[1]), int(shape[2]), int(shape[3])))
             except InputError as error:
                 raise InputError(f"{where}{word}: {error}") from None
     return problems

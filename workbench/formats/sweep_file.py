@@ -48,7 +48,7 @@ def load_space(source: SpaceSource, family: str = "") -> SearchSpace:
 
 
 def parse_space(data: object) -> SearchSpace:
-    maps = list(data) if isinstance(data, list | tuple) else [data]
+    maps: list[Any] = list(data) if isinstance(data, list | tuple) else [data]
     if not maps or not all(isinstance(item, Mapping) for item in maps):
         raise InputError("a sweep is a map of knob to values, or a list of such maps")
     return SearchSpace(tuple(_product(item) for item in maps))

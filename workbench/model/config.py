@@ -50,6 +50,8 @@ class Knob:
     help: str = ""
     minimum: int | None = 1
     """The smallest number that makes sense here. Less is bad input, not an illegal config."""
+    closed: bool = True
+    """Whether `choices` has every word that means something. A user's own kernel may know others."""
 
     @property
     def offered(self) -> tuple[KnobValue, ...]:

@@ -15,7 +15,8 @@ _READING_COLUMNS = (
     "samples, timing, cache, clock_mhz, time"
 )
 _IN_RUN = """id IN (SELECT id FROM readings WHERE run_id = :run UNION ALL
-    SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id WHERE u.run_id = :run)"""
+    SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id
+    WHERE u.run_id = :run)"""
 
 
 def read_runs(sql: sqlite3.Connection) -> pd.DataFrame:

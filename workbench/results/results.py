@@ -66,7 +66,7 @@ class Results:
 
     @property
     def passed(self) -> bool:
-        """No kernel failed, and each problem has an `ok` kernel besides the baseline, or was only compiled."""
+        """No kernel failed, and each problem that was run has an `ok` kernel besides the baseline."""
         return len(self.df) > 0 and self.failures.empty and self._unsolved() == 0
 
     def to_csv(self, path: str | os.PathLike[str], *, best: bool = False) -> None:

@@ -87,7 +87,8 @@ class Store:
     ) -> int:
         with self._database.transaction(write=True) as sql:
             run = sql.execute(
-                "INSERT INTO runs (uid, started, origin, mode, seed, cells, details) VALUES (?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO runs (uid, started, origin, mode, seed, cells, details) "
+                "VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (uuid.uuid4().hex, time.time(), "measured", mode, seed, cells, json.dumps(details)),
             ).lastrowid
             labels = [(run, self._problem_id(sql, p), p.name, p.weight) for p in problems]

@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from workbench.families.expansion import expand, sample_evenly
-from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError
 from workbench.model.problem import Problem
-from workbench.workflows.plan import choose_dtype, spaces_for
+from workbench.workflows.spaces import Spaces
 from workbench.workflows.target import Target
 
 _ALIGNED_SIZE = 4096
@@ -14,22 +13,20 @@ _ALIGNED_SIZE = 4096
 
 def list_kernels(
     target: Target,
-    space: SpaceSource | None,
-    dtype: str | None,
+    spaces: Spaces,
+    dtype: str,
     layout: str | None,
     max_instances: int | None,
     seed: int,
 ) -> Iterator[tuple[str, str | None]]:
     """Each combination's name, and why it is illegal or None. An illegal one is named by its knobs."""
-    dtype = choose_dtype(target, dtype)
     problem = Problem(_ALIGNED_SIZE, _ALIGNED_SIZE, _ALIGNED_SIZE, dtype, layout or "rcr")
-    spaces = spaces_for(target, space, dtype)
     for family in target.families:
         signature = family.signature(problem)
         if reason := family.reject_signature(target.arch, signature):
             raise InputError(reason)
         legal = []
-        for config, reason in expand(family, spaces.get(family.name), target.arch, signature):
+        for config, reason in expand(family, spaces.by_family.get(family.name), target.arch, signature):
             if reason is None:
                 legal.append(config)
             else:

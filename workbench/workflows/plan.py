@@ -3,21 +3,21 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from workbench.engine.cells import Kernel
 from workbench.engine.footprint import footprint_bytes
 from workbench.families.base import Family
-from workbench.families.expansion import check_knobs, expand, sample_evenly
+from workbench.families.expansion import expand, sample_evenly
 from workbench.families.registry import builtin_family
 from workbench.formats.problems import ProblemSource, load_problems
-from workbench.formats.sweep_file import DEFAULT_PRESET, SpaceSource, load_space, preset_path, presets
+from workbench.formats.sweep_file import SpaceSource
 from workbench.model.config import Config
 from workbench.model.constraints import ShapeConstraint
-from workbench.model.errors import InputError, unknown
+from workbench.model.errors import InputError
 from workbench.model.problem import Problem, Signature
 from workbench.model.reading import BASELINE
 from workbench.model.space import SearchSpace
+from workbench.workflows.spaces import choose_dtype, choose_spaces
 from workbench.workflows.target import Target
 
 
@@ -37,6 +37,7 @@ class Plan:
     """The target's, and the baseline if anything is to be run."""
     problems: tuple[Problem, ...]
     expansions: dict[tuple[str, Signature], Expansion]
+    warnings: tuple[str, ...] = ()
 
     def cells(self, problem: Problem) -> Iterator[tuple[Kernel, str | None]]:
         """Each kernel, with the reason why it is illegal for this problem, or None."""
@@ -75,7 +76,7 @@ def plan_sweep(
     chosen_dtype = choose_dtype(target, dtype)
     listed = load_problems(problems, dtype=dtype and chosen_dtype, layout=layout)
     listed = load_problems([p if p.dtype else p.with_dtype(chosen_dtype) for p in listed])
-    spaces = spaces_for(target, space, chosen_dtype)
+    spaces = choose_spaces(target, space, chosen_dtype)
     families = target.families
     if target.device is None:
         if idle := [family.name for family in families if not family.builds_ahead]:
@@ -90,51 +91,12 @@ def plan_sweep(
         reasons = {signature: family.reject_signature(target.arch, signature) for signature in signatures}
         for signature in (signature for signature, reason in reasons.items() if reason is None):
             expansions[family.name, signature] = _expand(
-                family, spaces.get(family.name), target, signature, max_instances, seed
+                family, spaces.by_family.get(family.name), target, signature, max_instances, seed
             )
-    plan = Plan(target, families, tuple(listed), expansions)
-    if target.families[0].name != BASELINE and not plan.kernel_count:
+    plan = Plan(target, families, tuple(listed), expansions, tuple(spaces.warnings))
+    if any(family.name != BASELINE for family in families) and not plan.kernel_count:
         raise _nothing_legal(plan)
     return plan
-
-
-def choose_dtype(target: Target, dtype: str | None) -> str:
-    first = target.families[0]
-    if dtype is None:
-        return first.dtypes(target.arch)[0]
-    accepted = dict.fromkeys(name for family in target.families for name in family.dtypes(target.arch))
-    try:
-        if (named := first.dtype_named(dtype)) in accepted:
-            return named
-    except InputError:
-        raise unknown("dtype", dtype, accepted) from None
-    raise InputError(
-        f"{first.name} has no dtype {dtype!r} on {target.arch.name}; accepted: {', '.join(accepted)}"
-    )
-
-
-def spaces_for(target: Target, source: SpaceSource | None, dtype: str) -> dict[str, SearchSpace | None]:
-    """What each family is asked to sweep. None stands for its knobs' defaults."""
-    spaces: dict[str, SearchSpace | None] = {}
-    for family in (family for family in target.families if family.name != BASELINE):
-        # A preset serves several architectures, so may name knobs that this one lacks.
-        if (
-            preset := presets(family.name).get(DEFAULT_PRESET)
-            if source is None
-            else preset_path(source, family.name)
-        ):
-            spaces[family.name] = load_space(preset)
-        elif source is None:
-            spaces[family.name] = None
-        else:
-            space = spaces[family.name] = load_space(source, family.name)
-            check_knobs(space, [knob for each in target.families for knob in _knobs(each, target, dtype)])
-    return spaces
-
-
-def _knobs(family: Family, target: Target, dtype: str) -> Sequence[Any]:
-    dtypes = family.dtypes(target.arch)
-    return family.knobs(target.arch, dtype if dtype in dtypes else dtypes[0])
 
 
 def _expand(

@@ -86,7 +86,7 @@ def sweep(
         )
 
     if progress:
-        print(*filter(None, (target.note, describe(plan))), sep="\n", file=sys.stderr)
+        print(*filter(None, (target.note, *plan.warnings, describe(plan))), sep="\n", file=sys.stderr)
     with _deferred_interrupt() as interrupted, closing(ProgressBar()) as bar:
         run = execution.run(Controls(bar if progress else lambda state: None, stop_reason))
     return Results(path, run)

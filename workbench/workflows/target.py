@@ -42,7 +42,7 @@ def choose_target(
 
     note = ""
     if arch is not None:
-        chosen = _named_architecture(arch)
+        chosen = named_architecture(arch)
     elif families:
         chosen = _architecture_for(families, compile_only)
     else:
@@ -79,7 +79,7 @@ def load_family(source: FamilySource) -> Family:
 def default_architecture() -> tuple[Architecture, str]:
     """The first GPU's, if some family can be built for it; else the CPU's, and why."""
     survey = survey_gpus()
-    why = survey.why_none
+    why: str | None = survey.why_none
     for arch in map(architecture_of, survey.devices):
         why = (
             missing_toolchain(default_family(arch), arch)
@@ -104,7 +104,7 @@ def architecture_of(device: Device) -> Architecture:
     return architectures().get(device.arch, reported)
 
 
-def _named_architecture(name: str) -> Architecture:
+def named_architecture(name: str) -> Architecture:
     if canonical_name(name) not in architectures():
         for device in survey_gpus().devices:
             if device.arch == canonical_name(name):

@@ -17,8 +17,10 @@ SHARED_BYTES = 232_448
 MAX_STAGES = 32
 
 _BARRIER_BYTES = 8 * (2 * MAX_STAGES + 1)
-_WORKING_REGISTERS = 24
+_WORKING_REGISTERS = 32
 """What a consumer needs beside its tile: addresses, descriptors and counters."""
+_WGMMA_REGISTERS = 26
+"""What ptxas wants beside a wgmma's accumulators."""
 _REGISTER_SPLITS = {2: (24, 240), 3: (24, 160)}
 """Registers a thread for the producer and for each consumer: together, the 512 that the SM has."""
 _ENOUGH_STAGES = 4
@@ -86,7 +88,7 @@ class Geometry:
     @property
     def registers_needed(self) -> int:
         accumulators = self.bands * self.cols // 2
-        held = accumulators // 2 + _WORKING_REGISTERS // 2 if self.overlap_epilogue else 0
+        held = accumulators // 2 + _WORKING_REGISTERS // 4 if self.overlap_epilogue else 0
         return accumulators + held + _WORKING_REGISTERS
 
     @property
@@ -96,7 +98,7 @@ class Geometry:
     @property
     def widest_cols(self) -> int:
         """ptxas holds each wgmma to the registers that a thread has at launch, before any are moved."""
-        return min(256, (self._launch_registers - _WORKING_REGISTERS - 2) // 4 * 8)
+        return min(256, (self._launch_registers - _WGMMA_REGISTERS) // 4 * 8)
 
     @property
     def producer_registers(self) -> int:
@@ -140,7 +142,7 @@ class Geometry:
     @property
     def _register_split(self) -> tuple[int, int]:
         """(0, 0) where an even split is ample. Moving registers takes them all, so bars a second CTA."""
-        ample = self.registers_needed + _WORKING_REGISTERS <= self._launch_registers
+        ample = self.registers_needed + _WORKING_REGISTERS // 2 <= self._launch_registers
         return (0, 0) if ample else _REGISTER_SPLITS.get(self.consumers, (0, 0))
 
     def _most_stages(self) -> int:

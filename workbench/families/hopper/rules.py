@@ -39,13 +39,13 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
     rows, cols = ("tile_n", "tile_m") if config["swap_ab"] else ("tile_m", "tile_n")
     for knob, step in ((rows, BAND_ROWS), (cols, 8)):
         if config[knob] % step or config[knob] > _MAX_BOX_LINES:
-            yield f"with swap_ab={config['swap_ab']}, wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES}"
+            yield f"wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES} (swap_ab={config['swap_ab']})"
 
     geometry = Geometry.of(config, signature)
     if config["tile_k"] % geometry.slice_k:
         yield f"tile_k must be a multiple of {geometry.slice_k}, the width of the 128-byte swizzle"
     if geometry.cluster_size > _MAX_CLUSTER:
-        yield f"cluster_m x cluster_n x split_k is {geometry.cluster_size}; a cluster holds {_MAX_CLUSTER} CTAs"
+        yield f"multicast and split_k take {geometry.cluster_size} CTAs; a cluster holds {_MAX_CLUSTER}"
     for tile, sharers in (("tile_m", "cluster_n"), ("tile_n", "cluster_m")):
         if config[tile] % (8 * config[sharers]):
             yield f"multicast splits {tile} between {sharers} CTAs, in whole groups of 8 lines"

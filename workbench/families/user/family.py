@@ -52,7 +52,8 @@ class UserFamily(Family):
 
     def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
         return tuple(
-            Knob(name, tuple(self._space.values(name)), minimum=None) for name in self._space.knob_names
+            Knob(name, tuple(self._space.values(name)), minimum=None, closed=False)
+            for name in self._space.knob_names
         )
 
     def space(self, arch: Architecture, dtype: str) -> SearchSpace:

@@ -1,0 +1,29 @@
+# conda env create -f environment.yml && conda activate gemm-workbench && gemm-workbench lab
+# For an NVIDIA GPU, then: pip install -e ".[cuda]"
+name: gemm-workbench
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python>=3.11
+  - c-compiler
+  - anywidget>=0.9
+  - ipywidgets>=8.1
+  - jinja2>=3.1
+  - jupyterlab>=4.2
+  - ml_dtypes>=0.5
+  - numpy>=1.26
+  - pandas>=2.2
+  - papermill>=2.6
+  - platformdirs>=4
+  - plotly>=6.1
+  - psutil>=5.9
+  - rich>=13
+  - tqdm>=4.66
+  - typer>=0.16
+  - hypothesis>=6.100
+  - pytest>=8
+  - pytest-timeout>=2.3
+  - pip
+  - pip:
+      - -e .

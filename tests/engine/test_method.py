@@ -1,0 +1,109 @@
+"""The timing method, against a scripted clock."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from workbench import Problem
+from workbench.engine import protocol, session
+from workbench.engine.devices import cpu_device, describe_gpu
+from workbench.engine.footprint import operand_sets
+from workbench.engine.messages import Entry, Measured, Request
+from workbench.engine.timer import HostTimer
+from workbench.families.base import Artifact
+from workbench.families.vendor import VendorFamily
+from workbench.model.architecture import CPU, architecture
+from workbench.model.config import Config
+from workbench.model.reading import Stage
+
+PROBLEM = Problem(256, 256, 256, "fp32")
+H100 = replace(cpu_device(), kind="gpu", l2_bytes=50 * 2**20)
+
+
+class Scripted(HostTimer, VendorFamily):
+    """A family whose kernels take the time that their config says, and the timer that believes them."""
+
+    name = "scripted"
+
+    def __init__(self):
+        HostTimer.__init__(self)
+        self.log = []
+
+    def roundings(self, config):
+        return 1
+
+    def bind(self, artifact, operands):
+        def launch():
+            self.last_us = artifact.config["us"]
+            np.matmul(operands.a, operands.b.T, out=operands.out)
+
+        return launch
+
+    def sample(self, replay, rest_us, count=1):
+        replay.run()
+        self.log += [(self.last_us, rest_us / replay.launches)] * count
+        return [self.last_us] * count
+
+
+@pytest.fixture
+def measure(monkeypatch):
+    def measure(latencies_us, stage, arch=CPU, seed=0):
+        scripted = Scripted()
+        monkeypatch.setattr(session, "_timer_for", lambda device: scripted)
+        artifacts = [Artifact(Config(us=us), arch, PROBLEM.signature, None, {}) for us in latencies_us]
+        entries = tuple(Entry(i, scripted, artifact) for i, artifact in enumerate(artifacts))
+        messages = session.Session(cpu_device(), "burst").measure(
+            Request(PROBLEM, stage, entries, {}, seed, 60)
+        )
+        readings = {i: r for m in messages if isinstance(m, Measured) for i, r in m.readings.items()}
+        return [readings[i] for i in range(len(entries))], scripted.log
+
+    return measure
+
+
+def test_hopeless_kernels_get_three_samples_and_hopeful_ones_more(measure):
+    readings, log = measure([1000, 1100, 5000], Stage.SCREENING)
+    assert [len(reading.samples_us) for reading in readings] == [7, 7, 3]
+    assert [reading.latency_us for reading in readings] == [1000, 1100, 5000]
+    assert log[-1] == (5000, 1000)  # It rests for as long as the fastest kernel works.
+
+
+def test_finalists_alternate_in_an_order_that_the_seed_shuffles(measure):
+    rounds = protocol.protocol_for("burst", "cpu").final_rounds
+    orders = [
+        [us for us, rest in measure([900, 901, 902], Stage.FINAL, seed=seed)[1] if rest] for seed in (0, 1)
+    ]
+    turns = [tuple(orders[0][i : i + 3]) for i in range(0, len(orders[0]), 3)]
+    assert [sorted(turn) for turn in turns] == [[900, 901, 902]] * rounds
+    assert len(set(turns)) > 1
+    assert orders[0] != orders[1]
+
+
+def test_a_speed_above_the_peak_is_a_fault(measure, monkeypatch):
+    monkeypatch.setattr("workbench.engine.bench._MAX_LAUNCHES", 8)
+    (reading,), _ = measure([0.01], Stage.SCREENING, architecture("sm_90"))
+    assert reading.status == "failed"
+    assert "above the hardware's peak" in reading.reason
+    assert reading.latency_us is None
+
+
+@pytest.mark.parametrize("shape", [(256, 256, 256), (16, 4096, 4096), (1, 4096, 14336), (4096, 4096, 4096)])
+def test_twice_the_l2_passes_between_two_uses_of_an_operand(shape):
+    problem = Problem(*shape, "bf16")
+    sets, cold = operand_sets(problem, H100)
+    assert cold
+    assert (sets - 1) * (problem.input_bytes + problem.output_bytes) >= 2 * H100.l2_bytes
+
+
+def test_a_problem_too_small_to_rotate_is_called_warm():
+    assert operand_sets(Problem(64, 64, 64, "bf16"), H100) == (512, False)
+
+
+def test_an_rdna_device_counts_its_physical_cus():
+    class Properties:
+        name, gcnArchName, multi_processor_count = "Radeon 8060S", "gfx1151:xnack-", 20
+        total_memory, L2_cache_size, uuid = 2**35, 2**21, "1234"
+
+    device = describe_gpu(Properties(), 1, "7.1")
+    assert (device.arch, device.cu_count, device.driver, device.index) == ("gfx1151", 40, "ROCm 7.1", 1)

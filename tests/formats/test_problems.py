@@ -1,0 +1,81 @@
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from workbench import InputError, Problem, load_problems
+
+TWO = [Problem(16, 7168, 2048), Problem(4096, 4096, 64)]
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "16x7168x2048,4096x4096x64",
+        "16 X 7168 X 2048\n\n# large\n4096x4096x64\n",
+        [(16, 7168, 2048), "4096x4096x64"],
+        np.array([[16, 7168, 2048], [4096, 4096, 64]]),
+        pd.DataFrame({"k": [2048, 64], "M": [16.0, 4096.0], "N": [7168, 4096], "name": [None, None]}),
+        {"problems": [{"M": 16, "N": 7168, "K": 2048}, {"M": 4096, "N": 4096, "K": 64}]},
+        "M\tN\tK\n16\t7,168\t2,048\n4,096\t4,096\t64",
+    ],
+)
+def test_sources_in_memory(source):
+    assert load_problems(source) == TWO
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "M,N,K\r\n16,7168,2048\r\n4096,4096,64\r\n",
+        'Shapes to tune\n\n k ; m ; n\n2048;16;"7,168"\n;;\n64;4096.0;4096\n',
+        '// ours\n{"problems": [{"M": 16, "N": 7168, "K": 2048}, {"m": 4096, "n": 4096, "k": 64,},]}',
+    ],
+)
+def test_files_as_people_save_them(tmp_path, text, encoding):
+    (tmp_path / "shapes").write_bytes(text.encode(encoding))
+    assert load_problems(tmp_path / "shapes") == TWO
+
+
+def test_options_carry_over_and_duplicates_add_their_weights():
+    (problem,) = load_problems(
+        "M,N,K,dtype,layout,bias,count,name\n" + "1,2,3,torch.float16,RRR,True,4,qkv\n" * 2
+    )
+    assert problem == Problem(1, 2, 3, "fp16", "rrr", d_operands=("bias",))
+    assert (problem.weight, problem.name) == (8, "qkv")
+    assert load_problems(problem, dtype="bf16")[0].out_dtype == "bf16"
+    assert eval(repr(problem)) == problem
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("0x1x1", "M must be a whole number from 1"),
+        ("1x-4x1", "N must be a whole number from 1"),
+        ("1x2x3,4x5", "'4x5' is no shape"),
+        ((1, 2, 3.5), "K must be"),
+        ((1, 2), "a shape is"),
+        ("densest", "no file, suite .dense"),
+        ("missing_4x4x4.csv", "no file"),
+        ("M,N,K\n1,2,3\n4,096,5,6", "line 3: 4 values under 3 columns"),
+        ("M;N;K\n4.096;1;1", "line 2: M is '4.096'"),
+        ("M,N,K,batch\n1,2,3,8", "only single GEMMs"),
+        ("M,N,K,dtype\n1,2,3,fp7", "line 2: unknown dtype 'fp7'; accepted: fp32"),
+        ([], "no problems"),
+    ],
+)
+def test_bad_input_is_named(source, message):
+    with pytest.raises(InputError, match=message):
+        load_problems(source)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(st.text('MNKx,;\t\n "{}[]:0123456789.-', max_size=40))
+def test_any_text_is_read_or_refused_in_one_line(text):
+    try:
+        outcome = all(problem.flops > 0 for problem in load_problems("M,N,K\n" + text))
+    except InputError as error:
+        outcome = "\n" not in str(error)
+    assert outcome

@@ -1,0 +1,138 @@
+import io
+import json
+import subprocess
+import sys
+
+import pandas as pd
+import pytest
+
+import workbench
+from workbench.cli.main import run
+
+ONE_KERNEL = {"pipeline": ["pack_ab"], "tile_m": [48], "tile_n": [64], "micro_n": [16]}
+ON_CPU = "sweep --family cpu --problems 8x8x8"
+
+
+@pytest.fixture
+def cli(capfd, tmp_path, monkeypatch, db):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GEMM_WORKBENCH_DB", str(db))
+
+    def cli(line, space=None):
+        (tmp_path / "sweep.json").write_text(space if isinstance(space, str) else json.dumps(space))
+        status = run([*line.split(), *([] if space is None else ["sweep.json"])])
+        return status, *capfd.readouterr()
+
+    return cli
+
+
+def test_sweep_prints_winners_and_writes_every_row(cli):
+    status, out, err = cli(
+        "sweep --family cpu --problems 40x40x40 --problems 8x9x10 --csv all.csv", ONE_KERNEL
+    )
+    assert status == 0
+    assert pd.read_csv(io.StringIO(out))["kernel"].tolist() == ["cpu_fp32_pack_ab_48x64x256_6x16"] * 2
+    assert sorted(pd.read_csv("all.csv")["family"]) == ["cpu", "cpu", "vendor", "vendor"]
+    assert "CPU" in err
+
+
+@pytest.mark.parametrize(
+    "body", ["def gemm(a, b, out): pass", "def gemm(a, b, out): pass\ndef reject(problem): return 'never'"]
+)
+def test_a_wrong_kernel_or_an_unsolved_problem_exits_1(cli, write, body):
+    write("k.py", f'DEVICE = "cpu"\n{body}')
+    status, out, err = cli("sweep --family k.py --problems 8x8x8")
+    assert (status, len(out.splitlines())) == (1, 1)
+    assert "no ok kernel but the baseline" in err
+
+
+def test_a_compile_only_sweep_shows_no_speed(cli):
+    status, _, err = cli(f"{ON_CPU} --compile-only --csv all.csv", ONE_KERNEL)
+    rows = pd.read_csv("all.csv")
+    assert (status, rows["status"].tolist()) == (0, ["compiled"])
+    assert rows[["latency_us", "tflops", "speedup"]].isna().all(axis=None)
+    assert "nothing was run" in err
+
+
+def test_expand_reads_ranges_and_cks_sections_and_explains_the_rest(cli):
+    space = {
+        "tile_config": {
+            "tile_m": {"min": 24, "max": 48, "step": 8},
+            "tile_n": {"values": [64]},
+            "micro_n": 16,
+        },
+        "trait_config": {"pipeline": {"values": ["pack_b"]}},
+    }
+    _, legal, _ = cli("expand --family cpu", space)
+    assert legal.split() == ["cpu_fp32_pack_b_24x64x256_6x16", "cpu_fp32_pack_b_48x64x256_6x16"]
+    _, rejected, _ = cli("expand --family cpu --rejected", space)
+    assert [line.split("\t")[1] for line in rejected.splitlines()] == [
+        "tile_m must be a multiple of micro_m"
+    ] * 2
+
+
+def test_an_unknown_pipeline_is_rejected_with_a_warning(cli):
+    status, out, err = cli("expand --family cpu", ONE_KERNEL | {"pipeline": ["pack_b", "newer"]})
+    assert (status, len(out.split())) == (0, 1)
+    assert "pipeline 'newer' is unknown here" in err
+
+
+def test_shapes_prints_what_it_can_read_back(cli, write):
+    status, out, _ = cli("shapes dense 1x2x3 --dtype fp16")
+    assert (status, out[:6]) == (0, "M,N,K,")
+    assert workbench.load_problems(write("s.csv", out)) == workbench.load_problems(
+        ["dense", "1x2x3"], dtype="fp16"
+    )
+
+
+def test_doctor_says_how_to_get_what_is_missing(cli, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc")
+    status, out, _ = cli("doctor")
+    assert status == 0
+    assert "install gcc or clang" in out
+
+
+@pytest.mark.parametrize(
+    ("line", "space", "message"),
+    [
+        (ON_CPU, {"tile_q": [1]}, "unknown knob 'tile_q'; accepted: pipeline, tile_m"),
+        (ON_CPU, {"tile_m": [0]}, "tile_m cannot be 0; accepted: whole numbers from 1"),
+        (ON_CPU, {"tile_m": ["big"]}, "tile_m cannot be 'big'"),
+        (ON_CPU, {"tile_m": {"min": 1, "max": 9, "step": 0}}, "tile_m: step cannot be 0"),
+        (ON_CPU, {"tile_m": {"min": 1, "max": 10**30}}, "at most 10,000,000"),
+        (ON_CPU, {f"tile_{axis}": {"min": 1, "max": 999} for axis in "mnk"}, "at most 10,000,000"),
+        (ON_CPU, {"tile_m": [7]}, "none of the 12 combinations is legal"),
+        (ON_CPU, '{"tile_m": [48], "tile_m": [96]}', "given twice"),
+        (ON_CPU, "{\n nonsense", "sweep.json, line 2"),
+        pytest.param(ON_CPU, "[" * 100_000, "nested too deeply", id="nested"),
+        (f"{ON_CPU} --dtype fp7", None, "unknown dtype 'fp7'; accepted: fp32"),
+        (f"{ON_CPU} --dtype bf16", None, "cpu has no dtype 'bf16'"),
+        (f"{ON_CPU} --arch sm_1", None, "unknown architecture 'sm_1'; accepted: cpu"),
+        (f"{ON_CPU} --arch sm_90", None, "cannot target sm_90"),
+        (f"{ON_CPU} --mode fast", None, "accepted: burst, sustained"),
+        (f"{ON_CPU} --layout ccc", None, "unknown layout"),
+        (f"{ON_CPU} --kernel-timeout 0", None, "--kernel-timeout"),
+        (f"{ON_CPU} --time-budget nan", None, "budget"),
+        (f"{ON_CPU} --csv .", None, "it is a folder"),
+        (f"{ON_CPU} --csv same --db same", None, "both"),
+        (f"{ON_CPU} --frobnicate", None, "--frobnicate"),
+        (f"{ON_CPU} nothing.json", None, "no sweep file or preset"),
+        ("sweep --family cpu --problems 0x8x8", None, "M must be a whole number from 1"),
+        ("sweep --family cpu --problems 2000000x2000000x8", None, "GiB"),
+        ("sweep --family cublas --problems 8x8x8", None, "unknown family 'cublas'; accepted: hopper"),
+        ("sweep --family cpu --family hopper --problems 8x8x8", None, "no architecture in common"),
+        ("sweep", None, "--problems"),
+    ],
+)
+def test_bad_input_gets_one_line_and_exit_2(cli, db, line, space, message):
+    status, out, err = cli(line, space)
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert message in err
+    assert not db.exists()
+
+
+def test_importing_the_package_loads_nothing_heavy():
+    code = "import sys, workbench; workbench.Problem; workbench.sweep; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert {"torch", "triton", "plotly", "ipywidgets"}.isdisjoint(loaded)
+    assert all(getattr(workbench, name) for name in workbench.__all__)

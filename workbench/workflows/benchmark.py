@@ -1,0 +1,40 @@
+"""The figures that the benchmark notebooks report, and their record in `vs_vendor.csv`."""
+
+import os
+from pathlib import Path
+
+import pandas as pd
+
+from workbench.model.reading import BASELINE, Status
+from workbench.results import columns
+from workbench.results.csv_file import write_csv
+from workbench.results.results import Results
+
+_SERIES = ["device", "dtype", "layout", "mode", "pick"]
+_COLUMNS = [*_SERIES, "M", "N", "K", "kernel", "latency_us", "baseline", "baseline_us"]
+
+
+def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -> pd.DataFrame:
+    """Puts each problem's best kernel in the file, in place of earlier rows for the same series and shape."""
+    baselines = results.df[results.df["family"] == BASELINE].set_index(columns.PROBLEM)["compiler"]
+    best = results.best(vendor=False).join(baselines.rename("baseline"), on=columns.PROBLEM)
+    rows = best.assign(pick=pick)[_COLUMNS]
+    path = Path(path)
+    kept = pd.concat([pd.read_csv(path), rows]) if path.exists() else rows
+    write_csv(kept.drop_duplicates([*_SERIES, "M", "N", "K"], keep="last").sort_values(_COLUMNS[:8]), path)
+    return rows
+
+
+def throughput(results: Results) -> dict[str, float]:
+    """Of a run that resumed nothing: wall clock, with compiling and finals, and without skipped rows."""
+    timed = results.df[(results.df["status"] == Status.OK) & (results.df["family"] != BASELINE)]
+    seconds = float(results.runs["elapsed_s"].sum())
+    kernels = timed["kernel"].nunique()
+    return {"kernels": kernels, "cells": len(timed), "seconds": seconds, "cells_per_s": len(timed) / seconds}
+
+
+def disagreement(first: Results, second: Results) -> pd.Series:
+    """For each problem, how far apart the two runs' winning times are, relative to the lower one."""
+    pairs = first.best(vendor=False).merge(second.best(vendor=False), on=columns.PROBLEM)
+    times = pairs.set_index(["M", "N", "K"])[["latency_us_x", "latency_us_y"]]
+    return times.max(axis=1) / times.min(axis=1) - 1
