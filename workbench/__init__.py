@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from workbench.formats.problems import load_problems
     from workbench.model.errors import InputError, WorkbenchError
     from workbench.model.problem import Problem
+    from workbench.numerics.product import reference
+    from workbench.numerics.quantize import Quantized, quantize
     from workbench.results.results import Results, open_results
     from workbench.widgets.panel import Workbench
     from workbench.workflows.inspection import inspect_kernel
@@ -21,6 +23,7 @@ __version__ = "0.1.0"
 __all__ = [
     "InputError",
     "Problem",
+    "Quantized",
     "Results",
     "Workbench",
     "WorkbenchError",
@@ -28,18 +31,23 @@ __all__ = [
     "load_problems",
     "open_results",
     "plots",
+    "quantize",
+    "reference",
     "sweep",
 ]
 
 _HOMES = {
     "InputError": "model.errors",
     "Problem": "model.problem",
+    "Quantized": "numerics.quantize",
     "Results": "results.results",
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
     "inspect_kernel": "workflows.inspection",
     "load_problems": "formats.problems",
     "open_results": "results.results",
+    "quantize": "numerics.quantize",
+    "reference": "numerics.product",
     "sweep": "workflows.sweep",
 }
 

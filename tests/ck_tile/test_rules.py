@@ -128,7 +128,7 @@ def test_names_are_the_tile_engines(instance):
         "gemm_universal_bf16_rrr_compv3_cshuffle_intrawave_False_True_False_False"
         "_128x128x32_2x2x1_32x32x16_percu2_splitk4"
     )
-    assert UNIVERSAL.roundings(config) == 7
+    assert UNIVERSAL.roundings(config, Problem(8, 8, 8, "fp16").signature) == 7
 
 
 def test_only_the_mx_family_reads_fp8_as_mxfp8():

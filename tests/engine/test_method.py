@@ -12,7 +12,7 @@ from workbench.engine.footprint import operand_sets
 from workbench.engine.messages import Entry, Measured, Request
 from workbench.engine.timer import HostTimer
 from workbench.families.base import Artifact
-from workbench.families.vendor import VendorFamily
+from workbench.families.vendor.family import VendorFamily
 from workbench.model.architecture import CPU, architecture
 from workbench.model.config import Config
 from workbench.model.reading import Stage
@@ -30,7 +30,7 @@ class Scripted(HostTimer, VendorFamily):
         HostTimer.__init__(self)
         self.log = []
 
-    def roundings(self, config):
+    def roundings(self, config, signature):
         return 1
 
     def bind(self, artifact, operands):

@@ -43,6 +43,13 @@ def test_the_benchmark_notebook_records_a_row_a_shape(execute, tmp_path):
     assert rows["M"].tolist() == [32, 64]
 
 
+def test_the_architecture_tutorial_explores_gfx950_without_one(execute):
+    pytest.importorskip("triton", reason="triton is not installed")
+    printed = execute("tutorials/another_architecture.ipynb", tiles=[64, 128])
+    assert "mx_gemm_fp4_rcr_comp_async" in printed
+    assert "4 kernels x 1 problems on gfx950, compile only" in printed
+
+
 def test_starter_notebooks_are_clean_and_overwrite_nothing(tmp_path):
     (tmp_path / "workbench.ipynb").write_text("mine")
     copied = copy_notebooks(tmp_path)

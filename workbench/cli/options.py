@@ -13,5 +13,11 @@ Families = Annotated[
 Arch = Annotated[str | None, Option(help="An architecture such as sm_90 or gfx942. Default: this machine's.")]
 Dtype = Annotated[str | None, Option(help="A datatype such as bf16. Replaces the problems' own.")]
 Layout = Annotated[str | None, Option(help="rcr, rrr, crr or ccr. Replaces the problems' own.")]
+DOperands = Annotated[
+    list[str] | None, Option("--add", help="A D operand: bias, row_bias or residual. Can repeat.")
+]
+FastAccumulation = Annotated[
+    bool, Option("--fast-accumulation", help="Let fp8 sums stay in the tensor cores.")
+]
 MaxInstances = Annotated[int | None, Option(min=1, help="Sample at most this many kernels of each family.")]
 Seed = Annotated[int, Option(min=0, help="For sampling, and for the order of measuring.")]

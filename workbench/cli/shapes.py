@@ -11,6 +11,8 @@ def shapes(
     ],
     dtype: options.Dtype = None,
     layout: options.Layout = None,
+    add: options.DOperands = None,
+    fast_accumulation: options.FastAccumulation = False,
 ) -> None:
     """Print problems as CSV."""
     import pandas as pd
@@ -18,7 +20,13 @@ def shapes(
     from workbench.formats.problems import load_problems
     from workbench.results.csv_file import csv_text
 
-    problems = load_problems(sources, dtype=dtype, layout=layout)
+    problems = load_problems(
+        sources,
+        dtype=dtype,
+        layout=layout,
+        d_operands=add or None,
+        fast_accumulation=fast_accumulation or None,
+    )
     table = pd.DataFrame(
         [vars(problem) | {"d_operands": "+".join(problem.d_operands)} for problem in problems]
     )

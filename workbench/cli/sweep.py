@@ -29,6 +29,8 @@ def sweep(
     family: options.Families = None,
     dtype: options.Dtype = None,
     layout: options.Layout = None,
+    add: options.DOperands = None,
+    fast_accumulation: options.FastAccumulation = False,
     arch: options.Arch = None,
     db: Annotated[Path | None, Option(help="The result store. Default: your own; see doctor.")] = None,
     csv: Annotated[Path | None, Option(help="Write a row for each problem and kernel here.")] = None,
@@ -55,7 +57,9 @@ def sweep(
         check_writable(csv.expanduser())
     try:
         results = workbench.sweep(
-            problems,
+            workbench.load_problems(
+                problems, d_operands=add or None, fast_accumulation=fast_accumulation or None
+            ),
             space,
             family=family,
             dtype=dtype,

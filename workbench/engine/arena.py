@@ -1,6 +1,6 @@
 """One problem's memory on the device: rotating copies of the operands between guard bands."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 from workbench.engine.footprint import operand_sets
 from workbench.model.device import Device
@@ -19,11 +19,12 @@ _NAN = 0xFF
 
 
 class Arena:
-    def __init__(self, problem: Problem, device: Device, arrays: Arrays) -> None:
+    def __init__(self, problem: Problem, device: Device, arrays: Arrays, fp8: str | None) -> None:
         self.problem = problem
+        self._draw = partial(draw_inputs, problem, arrays, fp8)
         self._arrays = arrays
         self._count, self.cold = operand_sets(problem, device)
-        self._pristine = draw_inputs(problem, arrays)
+        self._pristine = self._draw()
         self._inputs = {name: self._guarded(x.nbytes) for name, x in self._pristine.items()}
         self._output = self._guarded(problem.output_bytes)
         self._reset()
@@ -56,7 +57,7 @@ class Arena:
         where = self._damage()
         if where is None:
             return None
-        self._pristine = draw_inputs(self.problem, self._arrays)  # A stray write can have gone anywhere.
+        self._pristine = self._draw()  # A stray write can have gone anywhere.
         self._reset()
         return Verdict(Status.MISMATCH, where)
 

@@ -6,9 +6,9 @@ import time
 from dataclasses import dataclass, field
 
 from workbench.engine.arena import Arena
-from workbench.engine.protocol import Protocol
+from workbench.engine.protocol import MIN_SAMPLES, Protocol
 from workbench.engine.timer import Replay, Timer
-from workbench.families.base import Artifact, Family
+from workbench.families.base import Artifact, Family, Launch
 from workbench.model.architecture import Architecture
 from workbench.model.problem import Problem
 from workbench.model.reading import Reading, Stage, Status
@@ -34,10 +34,12 @@ class Trial:
 
     artifact: Artifact
     roundings: int
+    launches: list[Launch]
     replay: Replay
     estimate_us: float
     samples_us: list[float] = field(default_factory=list)
     error: float | None = None
+    prepare_us: float | None = None
 
 
 class Bench:
@@ -48,10 +50,11 @@ class Bench:
 
     def enter(self, family: Family, artifact: Artifact, sample_us: float) -> Trial:
         """Checks one plain launch, then records a replay that lasts about `sample_us`."""
-        roundings = family.roundings(artifact.config)
+        roundings = family.roundings(artifact.config, artifact.signature)
         launches = [family.bind(artifact, self.arena.sets[0])]
         self.arena.poison()
         launches[0]()
+        _finish(launches)
         self.timer.synchronize()
         _require(self.arena.verify_first(roundings))
 
@@ -66,7 +69,15 @@ class Bench:
             rotations = min(math.ceil(sample_us / rotation_us), max(1, _MAX_LAUNCHES // len(launches)))
             replay = self.timer.record(launches * rotations)
             self.timer.sample(replay, 0)
-        return Trial(artifact, roundings, replay, estimate_us)
+        return Trial(
+            artifact, roundings, launches, replay, estimate_us, prepare_us=self._time_prepare(launches)
+        )
+
+    def _time_prepare(self, launches: list[Launch]) -> float | None:
+        steps = [prepare for launch in launches if (prepare := getattr(launch, "prepare", None))]
+        return (
+            statistics.median(self.timer.sample(self.timer.record(steps), 0, MIN_SAMPLES)) if steps else None
+        )
 
     def sample(self, trial: Trial, count: int, fastest_us: float = math.inf) -> None:
         """The rest matches the work done, not the time taken: a slow kernel draws less power."""
@@ -75,6 +86,7 @@ class Bench:
 
     def verify(self, trial: Trial) -> None:
         """Checks what the replays since the last `poison` wrote."""
+        _finish(trial.launches)
         verdict = self.arena.verify_all(trial.roundings)
         own_stream = "; does it launch on the current stream?" if trial.replay.timing == "graph" else ""
         hint = own_stream if "unwritten" in verdict.reason else ""
@@ -98,7 +110,14 @@ class Bench:
             timing=trial.replay.timing,
             cache="cold" if self.arena.cold else "warm",
             clock_mhz=self.timer.clock_mhz(),
+            prepare_us=trial.prepare_us,
         )
+
+
+def _finish(launches: list[Launch]) -> None:
+    for launch in launches:
+        if finish := getattr(launch, "finish", None):
+            finish()
 
 
 def _plausible(problem: Problem, arch: Architecture, latency_us: float) -> Verdict:

@@ -37,7 +37,7 @@ class Session:
         yield Working(())
         if self._bench is None or self._bench.arena.problem != request.problem:
             self._bench = None  # Frees the last problem's memory first.
-            arena = Arena(request.problem, self._device, self._timer.arrays)
+            arena = Arena(request.problem, self._device, self._timer.arrays, bound[0].artifact.arch.fp8)
             self._bench = Bench(arena, self._timer, self._protocol)
         stage = self._final if request.stage is Stage.FINAL else self._screen
         yield from stage(self._bench, request, bound)

@@ -18,7 +18,11 @@ from workbench.toolchains.machine_code import inspect_machine_code
 from workbench.toolchains.sources import Sources, digest
 
 Launch = Callable[[], object]
-"""Runs the kernel once; on a GPU, on PyTorch's current stream."""
+"""Runs the kernel once; on a GPU, on PyTorch's current stream.
+
+It may have two methods. `prepare()` repeats the one-off work that `bind` did on the weights, for timing
+apart. `finish()` turns a yardstick's raw product into the output, untimed, before each check.
+"""
 
 
 class UnsupportedError(Exception):
@@ -120,7 +124,7 @@ class Family(ABC):
         """What a legal config asks of M, N and K."""
         return ()
 
-    def roundings(self, config: Config) -> int:
+    def roundings(self, config: Config, signature: Signature) -> int:
         """How many partial sums of an element it rounds to the output type. The check allows for each."""
         return 1
 

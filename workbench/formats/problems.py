@@ -25,17 +25,28 @@ def suites() -> dict[str, Path]:
 
 
 def load_problems(
-    source: ProblemSource, *, dtype: str | None = None, layout: str | None = None
+    source: ProblemSource,
+    *,
+    dtype: str | None = None,
+    layout: str | None = None,
+    d_operands: Iterable[str] | None = None,
+    fast_accumulation: bool | None = None,
 ) -> list[Problem]:
     """Problems from a file, a suite's name, text such as "4096x4096x4096,16x7168x2048", a DataFrame,
     an (M, N, K) tuple, a Problem, or a list of any of these.
 
-    `dtype` and `layout` replace the source's own. A problem given twice comes once, with the weights added.
+    The other arguments replace the source's own. A problem given twice comes once, with the weights added.
     """
+    options: dict[str, Any] = {
+        "layout": layout,
+        "d_operands": d_operands,
+        "fast_accumulation": fast_accumulation,
+    }
+    changes = {name: value for name, value in options.items() if value is not None}
     merged: dict[Problem, Problem] = {}
     for problem in _read(source):
         problem = problem if dtype is None else problem.with_dtype(dtype)
-        problem = problem if layout is None else replace(problem, layout=layout)
+        problem = replace(problem, **changes) if changes else problem
         if (first := merged.get(problem)) is not None:
             problem = replace(first, weight=first.weight + problem.weight, name=first.name or problem.name)
         merged[problem] = problem

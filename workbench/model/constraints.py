@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from workbench.model.datatypes import MX_BLOCK
 from workbench.model.problem import MAX_SIZE, Problem
 
 
@@ -23,3 +24,18 @@ class ShapeConstraint:
         if size > self.maximum:
             return f"{self.dim}={size} is above {self.maximum}: {self.why}"
         return None
+
+
+_MAX_INT8_K = (2**31 - 1) // 128**2
+
+
+def datatype_violation(problem: Problem) -> str | None:
+    """Why no kernel of any family can solve this problem."""
+    kind = problem.signature.datatype
+    if kind.scaling in ("block", "mx") and problem.layout != "rcr":
+        return f"{kind.name} has only the layout rcr, with its scale blocks along K"
+    if kind.scaling == "mx":
+        return ShapeConstraint("K", "each MX scale covers that many", multiple_of=MX_BLOCK).violation(problem)
+    if kind.element == "int8":
+        return ShapeConstraint("K", "the sum could overflow int32", maximum=_MAX_INT8_K).violation(problem)
+    return None

@@ -83,7 +83,10 @@ class Problem:
 
     @property
     def input_bytes(self) -> int:
-        return self.signature.datatype.nbytes((self.M + self.N) * self.K)
+        residual_bytes = self.output_bytes if "residual" in self.d_operands else 0
+        return (
+            math.ceil(self.signature.datatype.bytes_per_element * (self.M + self.N) * self.K) + residual_bytes
+        )
 
     @property
     def output_bytes(self) -> int:

@@ -50,6 +50,8 @@ class Reading:
     cache: str = ""
     """cold where the operands rotated through twice the L2, else warm."""
     clock_mhz: int | None = None
+    prepare_us: float | None = None
+    """One-off work on the weights, such as a preshuffle, which is not in the samples."""
 
     @property
     def latency_us(self) -> float | None:

@@ -9,7 +9,15 @@ import numpy as np
 
 from workbench.numerics.operands import Array
 
-_LONG_NAMES = {"fp64": "float64", "fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+_LONG_NAMES = {
+    "fp64": "float64",
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "fp8": "float8_e4m3fn",
+    "fp8_fnuz": "float8_e4m3fnuz",
+    "fp4": "float4_e2m1fn",
+}
 
 
 class Arrays(ABC):
@@ -23,7 +31,17 @@ class Arrays(ABC):
         """Aligned to at least 256 bytes."""
 
     @abstractmethod
-    def normal(self, shape: Sequence[int], name: str, seed: int) -> Array: ...
+    def normal(self, shape: Sequence[int], seed: int) -> Array: ...
+
+    @abstractmethod
+    def uniform(self, shape: Sequence[int], seed: int) -> Array:
+        """In fp32 like `normal`, from 0 to below 1."""
+
+    @abstractmethod
+    def constant(self, values: Sequence[Any], name: str) -> Array: ...
+
+    @abstractmethod
+    def arange(self, start: int, stop: int) -> Array: ...
 
     @abstractmethod
     def cast(self, x: Array, name: str) -> Array: ...
@@ -44,8 +62,17 @@ class NumpyArrays(Arrays):
         start = -raw.ctypes.data % 256
         return self.view(raw[start : start + nbytes], name).reshape(shape)
 
-    def normal(self, shape: Sequence[int], name: str, seed: int) -> Array:
-        return self.cast(np.random.default_rng(seed).standard_normal(shape, np.float32), name)
+    def normal(self, shape: Sequence[int], seed: int) -> Array:
+        return np.random.default_rng(seed).standard_normal(shape, np.float32)
+
+    def uniform(self, shape: Sequence[int], seed: int) -> Array:
+        return np.random.default_rng(seed).random(shape, np.float32)
+
+    def constant(self, values: Sequence[Any], name: str) -> Array:
+        return np.array(values, self.type(name))
+
+    def arange(self, start: int, stop: int) -> Array:
+        return np.arange(start, stop)
 
     def cast(self, x: Array, name: str) -> Array:
         return x.astype(self.type(name), copy=False)
@@ -64,9 +91,20 @@ class TorchArrays(Arrays):
     def empty(self, shape: Sequence[int], name: str) -> Array:
         return self._torch.empty(shape, dtype=self.type(name), device=self._device)
 
-    def normal(self, shape: Sequence[int], name: str, seed: int) -> Array:
-        generator = self._torch.Generator(self._device).manual_seed(seed)
-        return self.empty(shape, name).normal_(generator=generator)
+    def normal(self, shape: Sequence[int], seed: int) -> Array:
+        return self.empty(shape, "fp32").normal_(generator=self._generator(seed))
+
+    def uniform(self, shape: Sequence[int], seed: int) -> Array:
+        return self.empty(shape, "fp32").uniform_(generator=self._generator(seed))
+
+    def constant(self, values: Sequence[Any], name: str) -> Array:
+        return self._torch.tensor(values, dtype=self.type(name), device=self._device)
+
+    def arange(self, start: int, stop: int) -> Array:
+        return self._torch.arange(start, stop, device=self._device)
 
     def cast(self, x: Array, name: str) -> Array:
         return x.to(self.type(name))
+
+    def _generator(self, seed: int) -> Any:
+        return self._torch.Generator(self._device).manual_seed(seed)

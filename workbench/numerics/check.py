@@ -15,6 +15,10 @@ _ULP = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 """The gap between neighbouring values, relative to the smaller one, at its widest."""
 _SMALLEST = {"fp32": 2.0**-126, "fp16": 2.0**-24, "bf16": 2.0**-126}
 _FP32_ROUNDING = 2.0**-24
+_FP8_ROUNDING = 2.0**-14
+"""Hopper's FP8 instructions keep about 14 bits of their sum, and lose the rest every 32 elements of K."""
+_FP8_PROMOTED_STEPS = 32
+"""What is allowed, in those roundings, to a kernel that moves its sums to fp32 every 128 elements."""
 _LARGEST_PARTIAL_SUM = 4
 """In units of the typical one."""
 
@@ -32,6 +36,8 @@ def accumulation_allowance(problem: Problem, roundings: int) -> float:
     Rounding to nearest wanders as the root of K. Tensor cores truncate, which drifts in proportion to K.
     """
     in_fp32 = _FP32_ROUNDING * (24 * math.sqrt(problem.K) + problem.K / 2)
+    if problem.signature.datatype.element == "fp8":
+        in_fp32 += _FP8_ROUNDING * (_FP8_PROMOTED_STEPS + problem.fast_accumulation * problem.K / 32)
     in_output_type = _ULP[problem.signature.out_dtype] / 2 * _LARGEST_PARTIAL_SUM
     return in_fp32 + (roundings - 1) * in_output_type
 

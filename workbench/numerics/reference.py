@@ -1,9 +1,10 @@
 """The right answer, computed in float64 from the very inputs that the kernels get."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from workbench.numerics.arrays import Arrays
+from workbench.numerics.decode import decode_lines
 from workbench.numerics.operands import Array, Operands
 
 CHUNK_ELEMENTS = 2**25
@@ -26,14 +27,24 @@ def compute_reference(operands: Operands, arrays: Arrays) -> Reference:
     row_scale, col_scale = arrays.empty((problem.M,), "fp32"), arrays.empty((problem.N,), "fp32")
     largest = 0.0
     for cols in chunks(problem.N, problem.K):
-        b = arrays.cast(operands.b[cols], "fp64")
+        b = decode_lines(operands, "b", cols, arrays)
         col_scale[cols] = (b * b).mean(1) ** 0.5
         for rows in chunks(problem.M, max(problem.K, len(b))):
-            a = arrays.cast(operands.a[rows], "fp64")
+            a = decode_lines(operands, "a", rows, arrays)
             row_scale[rows] = (a * a).sum(1) ** 0.5
-            values[rows, cols] = a @ b.T
+            values[rows, cols] = add_d_operands(a @ b.T, operands.extras, rows, cols, arrays)
             largest = max(largest, float(abs(values[rows, cols]).max()))
     return Reference(values, row_scale, col_scale, largest)
+
+
+def add_d_operands(
+    values: Array, extras: Mapping[str, Array], rows: slice, cols: slice, arrays: Arrays
+) -> Array:
+    """`values`, which are these rows and columns of the product, plus whichever D operands there are."""
+    for name, part in (("bias", cols), ("row_bias", (rows, None)), ("residual", (rows, cols))):
+        if name in extras:
+            values = values + arrays.cast(extras[name][part], "fp32")
+    return values
 
 
 def chunks(lines: int, line_elements: int) -> Iterator[slice]:

@@ -30,7 +30,7 @@ LEADING = [
     "error",
 ]
 TRAILING = [
-    *["speedup", "baseline_us", "gbps", "stage", "samples", "timing", "cache", "clock_mhz"],
+    *["speedup", "baseline_us", "gbps", "prepare_us", "stage", "samples", "timing", "cache", "clock_mhz"],
     *["out_dtype", "layout", "d_operands", "fast_accumulation", "name", "weight"],
     *FIGURES,
     *SETTING,

@@ -12,7 +12,7 @@ from workbench.results import columns
 
 _READING_COLUMNS = (
     "id, run_id AS run, device_id, problem_id, kernel_id, stage, status, reason, latency_us, noise, error, "
-    "samples, timing, cache, clock_mhz, time"
+    "samples, timing, cache, clock_mhz, prepare_us, time"
 )
 _IN_RUN = """id IN (SELECT id FROM readings WHERE run_id = :run UNION ALL
     SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id
@@ -41,7 +41,8 @@ def read_readings(sql: sqlite3.Connection, run: int | None, with_samples: bool =
         ("run", _query(sql, "SELECT id, mode, origin FROM runs").set_index("id")),
     ):
         frame = frame.join(table, on=key)
-    frame = frame.astype({"latency_us": float, "noise": float, "error": float, "clock_mhz": "Int64"})
+    frame = frame.astype(dict.fromkeys(["latency_us", "noise", "error", "prepare_us"], float))
+    frame["clock_mhz"] = frame["clock_mhz"].astype("Int64")
     frame["time"] = _as_time(frame["time"])
     frame["tflops"] = 2e-6 * frame["M"] * frame["N"] * frame["K"] / frame["latency_us"]
     frame["gbps"] = _bytes_moved(frame) / frame["latency_us"] / 1e3
@@ -101,9 +102,10 @@ def _column(values: list[Any]) -> Any:
 
 
 def _bytes_moved(frame: pd.DataFrame) -> pd.Series:
-    element_bytes = {name: datatype.bits / 8 for name, datatype in DATATYPES.items()}
+    element_bytes = {name: datatype.bytes_per_element for name, datatype in DATATYPES.items()}
     inputs, output = (frame[name].map(element_bytes).astype(float) for name in ("dtype", "out_dtype"))
-    return inputs * (frame["M"] + frame["N"]) * frame["K"] + output * frame["M"] * frame["N"]
+    matrices = 1 + frame["d_operands"].astype(str).str.contains("residual")
+    return inputs * (frame["M"] + frame["N"]) * frame["K"] + matrices * output * frame["M"] * frame["N"]
 
 
 def _as_time(seconds: pd.Series) -> pd.Series:

@@ -32,7 +32,7 @@ _VERSION_1 = [
         kernel_id INTEGER NOT NULL REFERENCES kernels, stage TEXT NOT NULL, status TEXT NOT NULL,
         reason TEXT NOT NULL, latency_us REAL, noise REAL, error REAL, samples INTEGER NOT NULL,
         samples_us TEXT NOT NULL, timing TEXT NOT NULL, cache TEXT NOT NULL, clock_mhz INTEGER,
-        time REAL NOT NULL)""",
+        prepare_us REAL, time REAL NOT NULL)""",
     "CREATE INDEX readings_by_problem ON readings (problem_id, device_id)",
     "CREATE INDEX readings_by_run ON readings (run_id)",
     # The earlier readings that a run resumed from, as ranges of ids.

@@ -125,7 +125,7 @@ class Store:
             *(str(reading.stage), str(reading.status), reading.reason.encode(errors="replace").decode()),
             *(reading.latency_us, reading.noise, reading.error),
             *(len(reading.samples_us), json.dumps(reading.samples_us, separators=(",", ":"))),
-            *(reading.timing, reading.cache, reading.clock_mhz, round(time.time(), 3)),
+            *(reading.timing, reading.cache, reading.clock_mhz, reading.prepare_us, round(time.time(), 3)),
         )
 
     def _problem_id(self, sql: sqlite3.Connection, problem: Problem) -> int:

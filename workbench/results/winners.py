@@ -3,10 +3,12 @@
 import numpy as np
 import pandas as pd
 
+from workbench.model.datatypes import DATATYPES
 from workbench.model.reading import BASELINE, Stage, Status
 from workbench.results import columns
 
 _GROUP = [*columns.SETTING, *columns.PROBLEM]
+_YARDSTICK_DTYPES = [name for name, kind in DATATYPES.items() if kind.yardstick]
 _LEAST_MARGIN = 0.005
 """Two runs differ by about this much even when each one's samples agree closely."""
 _MEDIAN_ERROR = 1.2533
@@ -23,7 +25,8 @@ def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
     )
     own = ranked[ranked["family"] != BASELINE].drop_duplicates(_GROUP)
     if with_baseline:
-        baselines = ranked[ranked["family"] == BASELINE].drop_duplicates(_GROUP)
+        competes = (ranked["family"] == BASELINE) & ~ranked["dtype"].isin(_YARDSTICK_DTYPES)
+        baselines = ranked[competes].drop_duplicates(_GROUP)
         rival = own[_GROUP].merge(baselines, on=_GROUP, how="left").set_axis(own.index)
         margin = np.maximum(_LEAST_MARGIN, 2 * np.hypot(uncertainty(own), uncertainty(rival)))
         too_close = own["latency_us"] * (1 + margin) >= rival["latency_us"]

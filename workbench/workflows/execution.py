@@ -12,7 +12,7 @@ from workbench.engine.cells import Job, Kernel, Outcome, Settings
 from workbench.engine.engine import Engine
 from workbench.model.errors import StoreError
 from workbench.model.problem import Problem
-from workbench.model.reading import RETRIED, Reading, Stage, Status
+from workbench.model.reading import BASELINE, RETRIED, Reading, Stage, Status
 from workbench.results.store import DeviceKey, KernelKey, Row, Store
 from workbench.workflows.plan import Plan
 from workbench.workflows.progress import Progress
@@ -118,4 +118,5 @@ class Execution:
 
 
 def _name(kernel: Kernel) -> str:
-    return kernel.family.kernel_name(kernel.config, kernel.signature) if kernel.config else kernel.family.name
+    named = kernel.config or kernel.family.name == BASELINE
+    return kernel.family.kernel_name(kernel.config, kernel.signature) if named else kernel.family.name

@@ -12,7 +12,7 @@ from workbench.families.registry import builtin_family
 from workbench.formats.problems import ProblemSource, load_problems
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.config import Config
-from workbench.model.constraints import ShapeConstraint
+from workbench.model.constraints import ShapeConstraint, datatype_violation
 from workbench.model.errors import InputError
 from workbench.model.problem import Problem, Signature
 from workbench.model.reading import BASELINE
@@ -43,7 +43,7 @@ class Plan:
         """Each kernel, with the reason why it is illegal for this problem, or None."""
         for family in self.families:
             signature = family.signature(problem)
-            if reason := family.reject_signature(self.target.arch, signature):
+            if reason := datatype_violation(problem) or family.reject_signature(self.target.arch, signature):
                 yield Kernel(family, Config(), signature), reason  # One row stands for the whole family.
                 continue
             for kernel, constraints in self.expansions[family.name, signature].legal.items():
@@ -74,8 +74,10 @@ def plan_sweep(
     seed: int = 0,
 ) -> Plan:
     chosen_dtype = choose_dtype(target, dtype)
-    listed = load_problems(problems, dtype=dtype and chosen_dtype, layout=layout)
-    listed = load_problems([p if p.dtype else p.with_dtype(chosen_dtype) for p in listed])
+    listed = load_problems(problems, layout=layout)
+    if any(p.fast_accumulation and p.dtype is None for p in listed) and chosen_dtype != "fp8":
+        raise InputError(f"fast_accumulation is an option of fp8, not of {chosen_dtype}")
+    listed = load_problems([p if p.dtype and not dtype else p.with_dtype(chosen_dtype) for p in listed])
     spaces = choose_spaces(target, space, chosen_dtype)
     families = target.families
     if target.device is None:

@@ -90,7 +90,7 @@ class CkTileFamily(Family):
     ) -> Sequence[ShapeConstraint]:
         return rules.constraints(config, arch, signature)
 
-    def roundings(self, config: Config) -> int:
+    def roundings(self, config: Config, signature: Signature) -> int:
         """Each split rounds its own sum, and each atomic add after the first rounds the running one."""
         return 2 * config["split_k"] - 1
 

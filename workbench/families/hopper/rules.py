@@ -39,7 +39,7 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
     rows, cols = ("tile_n", "tile_m") if config["swap_ab"] else ("tile_m", "tile_n")
     for knob, step in ((rows, BAND_ROWS), (cols, 8)):
         if config[knob] % step or config[knob] > _MAX_BOX_LINES:
-            yield f"wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES} (swap_ab={config['swap_ab']})"
+            yield f"wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES}, with this swap_ab"
 
     geometry = Geometry.of(config, signature)
     if config["tile_k"] % geometry.slice_k:

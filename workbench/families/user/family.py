@@ -63,7 +63,7 @@ class UserFamily(Family):
         keywords = self._description.keywords
         return keywords is None or "operands" in keywords or set(signature.d_operands) <= set(keywords)
 
-    def roundings(self, config: Config) -> int:
+    def roundings(self, config: Config, signature: Signature) -> int:
         return self._description.roundings
 
     def kernel_name(self, config: Config, signature: Signature) -> str:

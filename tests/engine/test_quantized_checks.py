@@ -1,0 +1,92 @@
+"""A user's kernel can take every quantised type, and the faults typical of each are caught."""
+
+import numpy as np
+import pytest
+
+import workbench
+from workbench import Problem
+from workbench.families.vendor.family import VendorFamily
+from workbench.families.vendor.launches import bind_torch
+from workbench.numerics.arrays import NumpyArrays, TorchArrays
+from workbench.numerics.check import check
+from workbench.numerics.inputs import as_operands, draw_inputs
+from workbench.numerics.reference import compute_reference
+
+KERNEL = """
+    import numpy as np
+    from workbench import Quantized
+
+    DEVICE = "cpu"
+    DTYPES = ["fp8", "int8", "fp8_block", "mxfp8", "mxfp4"]
+    SPACE = {"fault": ["none", "nibbles", "scale_block", "scale_line", "late_bias", "last_block"]}
+
+    def prepare(problem, operands, *, fault):
+        def call():
+            a, b, extras = operands.a, operands.b, operands.extras
+            b_scale = extras["b_scale"]
+            if fault == "nibbles":
+                b = (b.view(np.uint8) >> 4 | b.view(np.uint8) << 4).view(b.dtype)
+            if fault.startswith("scale"):
+                b_scale = np.roll(b_scale, 1, axis=-1 if fault == "scale_block" else 0)
+            a = Quantized(problem.dtype, a, extras["a_scale"]).dequantize()
+            b = Quantized(problem.dtype, b, b_scale, 128 if problem.dtype == "fp8_block" else 1).dequantize()
+            k = 256 if fault == "last_block" else problem.K
+            out = a[:, :k].astype(np.float32) @ b[:, :k].astype(np.float32).T
+            if fault == "late_bias":
+                out = out.astype(operands.out.dtype).astype(np.float32)
+            if problem.d_operands:
+                out += extras["bias"].astype(np.float32) + extras["row_bias"].astype(np.float32)[:, None]
+                out += extras["residual"].astype(np.float32)
+            operands.out[...] = out
+        return call
+"""
+D_OPERANDS = ("bias", "row_bias", "residual")
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8", "fp8_block", "mxfp8", "mxfp4"])
+def test_planted_faults_are_caught(write, db, dtype):
+    fused = dtype in ("fp8", "int8")
+    problem = Problem(70, 200, 288, dtype, d_operands=D_OPERANDS if fused else ())
+    results = workbench.sweep(problem, family=write("k.py", KERNEL), db=db, progress=False)
+
+    passing = results.df[results.df["status"] == "ok"]
+    assert set(passing["fault"].dropna()) == ({"none"} if fused else {"none", "late_bias"})
+    assert set(results.failures["status"]) == {"mismatch"}
+    assert ("vendor" if dtype == "fp8" else "vendor_yardstick") in passing["kernel"].tolist()
+    # A yardstick does less than the whole job, so it cannot be the winner however fast it is.
+    assert results.best()["family"].item() == ("vendor" if dtype == "fp8" else "k.py")
+
+
+def test_an_illegal_k_is_skipped_with_its_reason(write, db):
+    results = workbench.sweep("8x8x48", family=write("k.py", KERNEL), dtype="mxfp4", db=db, progress=False)
+    assert set(results.df["status"]) == {"skipped"}
+    assert results.df["reason"].str.startswith("K=48 is not a multiple of 32").all()
+
+
+@pytest.mark.parametrize("dtype", ["mxfp8", "mxfp4"])
+@pytest.mark.parametrize("k", [4096, 2**20])
+def test_mx_inputs_span_their_scales_and_keep_the_result_finite_in_fp16(dtype, k):
+    problem, arrays = Problem(4, 4, k, dtype), NumpyArrays()
+    operands = as_operands(problem, draw_inputs(problem, arrays), None)
+    assert np.unique(operands.extras["a_scale"]).tolist() == list(range(124, 130))
+    assert 100 < compute_reference(operands, arrays).largest < 65504 / 4
+
+
+def test_gfx942_gets_fnuz_inputs_except_for_mx():
+    for dtype, name in (("fp8", "float8_e4m3fnuz"), ("mxfp8", "float8_e4m3fn")):
+        a = draw_inputs(Problem(64, 8, 256, dtype), NumpyArrays(), "fnuz")["a"]
+        assert a.dtype.name == name
+        assert np.isfinite(a.astype(np.float32)).all()
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp8", "int8", "fp8_block", "mxfp8", "mxfp4"])
+def test_the_pytorch_baseline_passes_the_check_on_cpu_tensors(dtype):
+    pytest.importorskip("torch", reason="torch is not installed")
+    problem, arrays = Problem(48, 144, 288, dtype, d_operands=D_OPERANDS), TorchArrays("cpu")
+    out = arrays.empty((48, 144), problem.out_dtype)
+    operands = as_operands(problem, draw_inputs(problem, arrays), out)
+    launch = bind_torch(operands)
+    launch()
+    getattr(launch, "finish", lambda: None)()
+    roundings = VendorFamily().roundings({}, problem.signature)
+    assert check(out[None], problem, compute_reference(operands, arrays), arrays, roundings).status == "ok"

@@ -1,0 +1,97 @@
+"""Quantising and dequantising in NumPy, following the OCP FP8 and MX specifications."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from workbench.model.datatypes import DATATYPES, FP8_BLOCK, MX_BLOCK, DataType, datatype
+from workbench.model.errors import InputError, unknown
+from workbench.numerics.arrays import NumpyArrays
+from workbench.numerics.decode import E8M0_BIAS, E8M0_NAN, LARGEST, decode, element_type
+
+_ARRAYS = NumpyArrays()
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """A matrix whose lines run along K: A as [M,K], or B as [N,K]."""
+
+    dtype: str
+    values: Any
+    """int8 or FP8 elements. For mxfp4, bytes of two elements each, the even one in the low nibble."""
+    scales: Any
+    """float32, one a line or one a block; for MX, one E8M0 byte for each 32 elements."""
+    block_lines: int = 1
+    """The lines that share a scale: 128 for fp8_block's B."""
+
+    def dequantize(self) -> Any:
+        """The values that it stands for, exactly, in float64."""
+        lines = range(len(self.values))
+        return decode(DATATYPES[self.dtype], self.values, self.scales, lines, self.block_lines, _ARRAYS)
+
+
+def quantize(x: Any, dtype: str, *, operand: str = "a", fp8: str = "ocp") -> Quantized:
+    """Rounds a matrix to the nearest values of a quantised type, with ties to even.
+
+    Args:
+        x: A as [M,K], or B as [N,K].
+        dtype: fp8, int8, fp8_block, mxfp8 or mxfp4.
+        operand: "a" or "b". They differ only for fp8_block, whose B has blocks of 128 x 128.
+        fp8: "ocp", or "fnuz" for gfx942. MX is always OCP.
+    """
+    kind = datatype(dtype)
+    if kind.scaling is None:
+        raise unknown("quantised dtype", dtype, [name for name, other in DATATYPES.items() if other.scaling])
+    for field, value, accepted in (("operand", operand, ("a", "b")), ("fp8", fp8, ("ocp", "fnuz"))):
+        if value not in accepted:
+            raise unknown(field, value, accepted)
+    matrix = np.asarray(x, dtype=np.float64)
+    if matrix.ndim != 2 or not matrix.size:
+        raise InputError(f"x must be a matrix with at least one element, not of shape {matrix.shape}")
+    if kind.scaling == "mx":
+        return _quantize_mx(matrix, kind)
+    if not (np.abs(matrix) <= np.finfo(np.float32).max).all():
+        raise InputError(f"x holds NaN, infinity or a value beyond float32, which {kind.name} cannot scale")
+    return _quantize_scaled(matrix, kind, kind.block_lines(operand), element_type(kind, fp8))
+
+
+def _quantize_scaled(x: Any, kind: DataType, block_lines: int, element: str) -> Quantized:
+    """Each block's largest magnitude becomes the format's largest. An all-zero block gets the scale 1."""
+    width = FP8_BLOCK if kind.scaling == "block" else x.shape[1]
+    largest = np.abs(x)
+    for axis, step in enumerate((block_lines, width)):
+        largest = np.maximum.reduceat(largest, np.arange(0, x.shape[axis], step), axis=axis)
+    scales = np.where(largest > 0, np.maximum(largest / LARGEST[element], np.finfo(np.float32).tiny), 1)
+    scales = scales.astype(np.float32)
+    spread = scales.repeat(block_lines, axis=0).repeat(width, axis=1)[: x.shape[0], : x.shape[1]]
+    values = _round(x / spread, element)
+    return Quantized(kind.name, values, scales if kind.scaling == "block" else scales[:, 0], block_lines)
+
+
+def _quantize_mx(x: Any, kind: DataType) -> Quantized:
+    """The scale is the block's largest power of two over the format's. A NaN or an infinity makes it NaN."""
+    if x.shape[1] % MX_BLOCK:
+        raise InputError(f"K={x.shape[1]} is not a multiple of {MX_BLOCK}, which {kind.name} needs")
+    blocks = x.reshape(len(x), -1, MX_BLOCK)
+    finite = np.isfinite(blocks).all(axis=2)
+    blocks = np.where(finite[..., None], blocks, 0)
+    largest = np.abs(blocks).max(axis=2)
+    exponents = np.frexp(largest)[1] - np.frexp(LARGEST[kind.element])[1]
+    exponents = np.where(largest > 0, exponents, -E8M0_BIAS).clip(-E8M0_BIAS, E8M0_BIAS)
+    values = _round(np.ldexp(blocks, -exponents[..., None]).reshape(x.shape), kind.element)
+    if kind.element == "fp4":
+        codes = values.view(np.uint8)
+        values = codes[:, 0::2] | codes[:, 1::2] << 4
+    return Quantized(kind.name, values, np.where(finite, exponents + E8M0_BIAS, E8M0_NAN).astype(np.uint8))
+
+
+def _round(x: Any, element: str) -> Any:
+    """Saturating, and in one step: ml_dtypes would round a float64 to float32 first, and overflow to NaN."""
+    x = x.clip(-LARGEST[element], LARGEST[element])
+    if element == "int8":
+        return np.rint(x).astype(np.int8)
+    info = ml_dtypes.finfo(_ARRAYS.type(element))
+    spacing = np.ldexp(1.0, np.maximum(np.frexp(x)[1] - 1, info.minexp) - info.nmant)
+    return (np.rint(x / spacing) * spacing).astype(info.dtype)
