@@ -25,11 +25,13 @@ KERNEL gemm(const __grid_constant__ Params p) {
     for (; tiles.has_tile(); tiles.advance()) {
       Accumulators acc;
       const Tile tile = tiles.tile();
+      const Tile origin{tile.row + first_row, tile.col};
+      prefetch_fused(p, origin);
       multiply(acc, cursor, first_row, p.k_steps, [&](int step) {
         if (kOverlapEpilogue && step % kStepsPerChunk == 0) epilogue.store_one_chunk();
       });
       if (kOverlapEpilogue) epilogue.flush();
-      epilogue.hold(acc, {tile.row + first_row, tile.col});
+      epilogue.hold(acc, origin);
       if (!kOverlapEpilogue) epilogue.flush();
     }
     if (kOverlapEpilogue) epilogue.flush();

@@ -3,7 +3,7 @@
 // The tile leaves in chunks of 64 rows by up to 64 columns. Rounded, it takes half the registers, so it
 // can be held while the accumulators start on the next tile.
 #pragma once
-#include "kernel.cuh"
+#include "fusion.cuh"
 
 class Epilogue {
   static constexpr int kChunksPerBand = (kCols + 63) / 64;
@@ -26,9 +26,10 @@ class Epilogue {
   // The tile held before must have been flushed.
   __device__ void hold(const Accumulators& acc, Tile at) {
 #pragma unroll
-    for (int band = 0; band < kBands; ++band)
+    for (int group = 0; group < kCols / 8; ++group)
 #pragma unroll
-      for (int i = 0; i < kCols / 4; ++i) held[band][i] = pack(acc[band][2 * i], acc[band][2 * i + 1]);
+      for (int band = 0; band < kBands; ++band)  // Innermost, since the bands share a column's scale and bias.
+        finish_group(p, &held[band][2 * group], &acc[band][4 * group], {at.row + 64 * band, at.col + 8 * group});
     origin = at;
     next_chunk = 0;
   }

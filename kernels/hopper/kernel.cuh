@@ -5,10 +5,15 @@
 struct Params {
   TensorMap x, y;
   TensorMap out, out_tail;  // Boxes of 64 columns, and of the kCols % 64 that remain.
-  unsigned short* out_elements;
+  Output* out_elements;
+  const float *x_scale, *y_scale;  // One for each row, and for each column.
+  const Output *x_bias, *y_bias, *residual;
+  const char* weights;  // In place of x, once preshuffled.
   int rows, cols;  // Of the whole problem.
   int k_steps;     // Stages that K fills.
 };
+
+constexpr bool kFused = kScaled || kBias || kRowBias || kResidual;
 
 constexpr int kWarpgroup = 128;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
@@ -19,7 +24,6 @@ constexpr int kCluster = kTeam * kSplitK;
 
 // Shared memory: the stages, then the epilogue's staging buffers, then the barriers.
 constexpr int kSliceBytes = (kRows + kCols) * 128;
-constexpr int kStageBytes = kSlices * kSliceBytes;
 constexpr int kStagingBytes = (kCols < 64 ? kCols : 64) * 128;
 constexpr int kStagingOffset = kStages * kStageBytes;
 constexpr int kBarrierOffset = kStagingOffset + kConsumers * kStagingBuffers * kStagingBytes;
@@ -45,9 +49,10 @@ struct Tile {
   int row, col;  // Of its first element.
 };
 
-// Of each 8 columns in a band, a thread holds two neighbours in row `16 * warp + lane / 4`, then the two
-// that lie 8 rows below.
-using Accumulators = float[kBands][kCols / 2];
+// Of each group of 8 columns in a band, a thread holds two neighbours, then the two that lie 8 rows below.
+using Accumulators = Sum[kBands][kCols / 2];
+__device__ inline int own_row() { return threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4; }
+__device__ inline int own_col() { return threadIdx.x % 4 * 2; }
 
 // The producer needs few registers. What it gives up lets the consumers hold larger tiles.
 __device__ inline void become_producer() {

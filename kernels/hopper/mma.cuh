@@ -1,58 +1,84 @@
 // The consumers' main loop.
 #pragma once
 #include "ring.cuh"
+#include "wgmma.cuh"
 
-// Describes lines of 128 bytes of K in the 128-byte swizzle, as TMA wrote them. Adding n moves it 16n bytes.
-__device__ inline u64 describe(Shared address) {
-  constexpr u64 kLeadingOffset = 1;        // Unused when swizzled.
-  constexpr u64 kGroupStride = 1024 / 16;  // From one group of 8 lines to the next.
-  constexpr u64 kSwizzle128 = 1;
-  return (address & 0x3FFFF) >> 4 | kLeadingOffset << 16 | kGroupStride << 32 | kSwizzle128 << 62;
-}
+// Part `part` of a stage's K is 32 bytes of each line. X's descriptor also moves down by bands.
+__device__ inline int offset_of(int part, int band = 0) { return (part / 4 * kSliceBytes + part % 4 * 32 + band * 64 * 128) / 16; }
 
-template <int kPending>
-__device__ inline void wgmma_wait() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// wgmma writes its registers late. This keeps the compiler from moving a read of them above the wait.
-__device__ inline void pin(Accumulators& acc) {
+__device__ inline void clear(Accumulators& acc) {
 #pragma unroll
-  for (int band = 0; band < kBands; ++band)
+  for (int band = 0; band < kBands; ++band) {
 #pragma unroll
-    for (int i = 0; i < kCols / 2; ++i) asm volatile("" : "+f"(acc[band][i])::"memory");
-}
-
-__device__ inline void issue_stage(Accumulators& acc, Shared stage, int first_row, bool accumulate) {
-  const u64 x = describe(stage + first_row * 128), y = describe(stage + kRows * 128);
-  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
-#pragma unroll
-  for (int i = 0; i < 4 * kSlices; ++i) {
-    const int offset = i / 4 * kSliceBytes + i % 4 * 32;
-#pragma unroll
-    for (int band = 0; band < kBands; ++band)
-      wgmma(acc[band], x + (offset + band * 64 * 128) / 16, y + offset / 16, accumulate || i > 0);
+    for (int i = 0; i < kCols / 2; ++i) acc[band][i] = 0;
+    pin(acc[band]);
   }
-  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Sets `acc` to the sum over the next `steps` stages, for this warpgroup's rows of the tile.
-// `meanwhile(step)` runs while the tensor cores work on that step.
+// The sums stay in the tensor cores' accumulators from the first step to the last.
 template <class Meanwhile>
-__device__ inline void multiply(Accumulators& acc, Cursor& cursor, int first_row, int steps, Meanwhile meanwhile) {
+__device__ inline void multiply_through(Accumulators& acc, Cursor& cursor, int first_row, int steps, Meanwhile meanwhile) {
+  // The first wgmma ignores what is there, but the compiler cannot tell: it would keep the last tile's sums
+  // alive through an epilogue that needs their registers.
+  if constexpr (kFused) clear(acc);
   int previous = 0;
 #pragma unroll 1
-  for (int step = 0; step < steps; ++step) {
+  for (int step = 0; step < steps; ++step, cursor.advance()) {
     mbarrier_wait(full_barrier(cursor.stage), cursor.phase);
-    issue_stage(acc, cursor.address(), first_row, step > 0);
+    const u64 x = describe(cursor.address() + first_row * 128), y = describe(cursor.address() + kRows * 128);
+    wgmma_begin();
+#pragma unroll
+    for (int part = 0; part < 4 * kSlices; ++part)
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) wgmma(acc[band], x + offset_of(part, band), y + offset_of(part), step || part);
+    wgmma_commit();
     // Only the step before is waited for, so the tensor cores always have the next one queued.
     wgmma_wait<1>();
     if (step > 0) release(previous);
     meanwhile(step);
     previous = cursor.stage;
-    cursor.advance();
   }
   wgmma_wait<0>();
-  pin(acc);
   release(previous);
+#pragma unroll
+  for (int band = 0; band < kBands; ++band) pin(acc[band]);
+}
+
+// FP8 wgmma keeps only about 14 bits of its sum. So each slice starts from zero and is added in real fp32,
+// while the tensor cores serve the other consumer.
+template <class Meanwhile>
+__device__ inline void multiply_promoting(Accumulators& acc, Cursor& cursor, int first_row, int steps, Meanwhile meanwhile) {
+  clear(acc);
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, cursor.advance()) {
+    mbarrier_wait(full_barrier(cursor.stage), cursor.phase);
+    const u64 x = describe(cursor.address() + first_row * 128), y = describe(cursor.address() + kRows * 128);
+#pragma unroll
+    for (int piece = 0; piece < kSlices * kBands; ++piece) {
+      const int first_part = piece / kBands * 4, band = piece % kBands;
+      Sum sums[kCols / 2];
+      wgmma_begin();
+#pragma unroll
+      for (int part = first_part; part < first_part + 4; ++part)
+        wgmma(sums, x + offset_of(part, band), y + offset_of(part), part > first_part);
+      wgmma_commit();
+      wgmma_wait<0>();
+      pin(sums);
+      if (piece == kSlices * kBands - 1) release(cursor.stage);
+#pragma unroll
+      for (int i = 0; i < kCols / 2; ++i) acc[band][i] += sums[i];
+      pin(acc[band]);
+    }
+    meanwhile(step);
+  }
+}
+
+// Sets `acc` to the sum over the next `steps` stages, for this warpgroup's rows of the tile.
+// `meanwhile(step)` is called once in each step.
+template <class Meanwhile>
+__device__ inline void multiply(Accumulators& acc, Cursor& cursor, int first_row, int steps, Meanwhile meanwhile) {
+  if constexpr (kPromote)
+    multiply_promoting(acc, cursor, first_row, steps, meanwhile);
+  else
+    multiply_through(acc, cursor, first_row, steps, meanwhile);
 }

@@ -22,6 +22,7 @@ KERNEL gemm(const __grid_constant__ Params p) {
     for (bool opens = consumer == 0; tiles.has_tile(); opens = false) {
       Accumulators acc;
       const Tile tile = tiles.tile();
+      prefetch_fused(p, tile);
       tiles.advance();  // To the other consumer's tile.
 
       // Turns also keep a consumer from getting a lap ahead in the ring, where phases would look alike.

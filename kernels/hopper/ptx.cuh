@@ -3,6 +3,7 @@
 
 using u32 = unsigned int;
 using u64 = unsigned long long;
+using Output = unsigned short;  // The bits of a bf16 or an fp16.
 
 // An address in shared memory. One from in_cta() may lie in another CTA of the cluster.
 using Shared = u32;
@@ -81,19 +82,11 @@ __device__ inline void mbarrier_arrive_expecting(Shared barrier, int bytes) {
 }
 
 __device__ inline void mbarrier_wait(Shared barrier, u32 phase) {
-#ifdef WATCHDOG
-  asm volatile(
-      "{ .reg .pred done; .reg .u64 t0, t1; mov.u64 t0, %%clock64;\n"
-      "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
-      "@done bra out; mov.u64 t1, %%clock64; sub.u64 t1, t1, t0; setp.lt.u64 done, t1, 2000000000; @done bra retry; trap; out: }" ::"r"(barrier), "r"(phase)
-      : "memory");
-#else
   asm volatile(
       "{ .reg .pred done;\n"
       "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
       "@!done bra retry; }" ::"r"(barrier), "r"(phase)
       : "memory");
-#endif
 }
 
 // ---- TMA. It reads zeros beyond a matrix's edge and drops writes there, which takes care of partial tiles.
@@ -106,6 +99,11 @@ __device__ inline void tma_load(Shared to, const TensorMap& map, int inner, int 
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3}], [%4];"
       ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier) : "memory");
+}
+
+__device__ inline void bulk_load(Shared to, const void* from, int bytes, Shared barrier) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+               ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
 // One read from L2 lands at the same address, and counts on the same barrier, in every CTA of `ranks`.
@@ -154,12 +152,20 @@ __device__ inline void store_matrices(Shared row, u32 a, u32 b) {
 }
 
 // Stores 16 bytes in another CTA, and counts them on a barrier there.
-__device__ inline void send(Shared to, const float* values, Shared barrier) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];"
-               ::"r"(to), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3]), "r"(barrier) : "memory");
+__device__ inline void send(Shared to, const u32* words, Shared barrier) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];"
+               ::"r"(to), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]), "r"(barrier) : "memory");
 }
 
-__device__ inline void load_shared(float* values, Shared from) {
-  asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-               : "=f"(values[0]), "=f"(values[1]), "=f"(values[2]), "=f"(values[3]) : "r"(from) : "memory");
+__device__ inline void load_shared(u32* words, Shared from) {
+  asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]) : "r"(from) : "memory");
 }
+
+__device__ inline u32 load_shared_u16(Shared from) {
+  u32 value;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
+  return value;
+}
+
+__device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }

@@ -26,7 +26,7 @@ struct Cursor {
 // Called by all threads. `readers` is how many of this CTA's warpgroups read each stage.
 __device__ inline void open_ring(const Params& p, int readers) {
   if (threadIdx.x == 0) {
-    tma_prefetch_map(p.x);
+    if (!kPreshuffle) tma_prefetch_map(p.x);
     tma_prefetch_map(p.y);
   }
   if (const int stage = threadIdx.x - 32; 0 <= stage && stage < kStages) {

@@ -50,6 +50,13 @@ def test_the_architecture_tutorial_explores_gfx950_without_one(execute):
     assert "4 kernels x 1 problems on gfx950, compile only" in printed
 
 
+def test_the_datatype_tutorial_sweeps_each_type(execute):
+    assert (
+        "10 problems" in (printed := execute("tutorials/quantised_types.ipynb"))
+        or "5 problems on CPU" in printed
+    )
+
+
 def test_starter_notebooks_are_clean_and_overwrite_nothing(tmp_path):
     (tmp_path / "workbench.ipynb").write_text("mine")
     copied = copy_notebooks(tmp_path)

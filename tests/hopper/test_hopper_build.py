@@ -143,3 +143,25 @@ def test_a_compile_only_sweep_keeps_figures_and_the_code_is_one_call_away(build,
     assert "HGMMA.64x64x16" in code.disassembly
     with pytest.raises(workbench.InputError, match="unknown kernel 'hopper'"):
         workbench.inspect_kernel(results, "hopper")
+
+
+@pytest.mark.parametrize(
+    ("dtype", "knobs", "instruction"),
+    [
+        ("fp8", {"tile_k": 128}, "QGMMA.64x128x32.F32.E4M3.E4M3"),
+        ("int8", {"tile_k": 128, "pipeline": "pingpong"}, "IGMMA.64x128x32.S8.S8"),
+        ("mxfp8", {"pipeline": "splitk", "split_k": 2}, "HGMMA.64x128x16.F32.BF16"),
+        (
+            "mxfp4",
+            {"pipeline": "preshuffle", "swap_ab": True, "tile_m": 16, "tile_k": 256},
+            "HGMMA.64x16x16.F32.BF16",
+        ),
+    ],
+)
+def test_quantised_types_compile_to_their_wgmma(build, dtype, knobs, instruction):
+    signature = Problem(8, 8, 32, dtype, d_operands=("bias", "row_bias")).signature
+    assert FAMILY.reject(Config(BASE, **knobs), ARCH, signature) is None
+    artifact = build(Config(BASE, **knobs), signature)
+    assert set(re.findall(r"\wGMMA\S+", FAMILY.disassemble(artifact))) == {instruction}
+    assert artifact.figures["spill_bytes"] == 0
+    assert "Performance Loss" not in (artifact.folder / "compile.log").read_text()

@@ -15,14 +15,17 @@ from workbench.model.space import MAX_COMBINATIONS, Product, SearchSpace, too_la
 
 SpaceSource = SearchSpace | str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
-DEFAULT_PRESET = "default"
-
 _SECTIONS = ("tile_config", "trait_config")
 _FORMS = 'a list, {"values": [...]} or {"min": a, "max": b, "step": c}'
 
 
 def presets(family: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("data", "presets", family).glob("*.json"))}
+
+
+def default_preset(family: str, dtype: str) -> Path | None:
+    known = presets(family)
+    return known.get(f"default-{dtype}", known.get("default"))
 
 
 def preset_path(source: SpaceSource, family: str) -> Path | None:

@@ -120,7 +120,7 @@ def _best_per_cell(rows: pd.DataFrame, x: str, y: str, value: str) -> dict[tuple
     is_baseline = rows["family"] == BASELINE
     on_problems = [axis in PROBLEM_AXES for axis in (x, y)]
     # Against a problem axis the baseline gets a row or a column of its own. Otherwise it is in the subtitle.
-    if sum(on_problems) != 1 or not METRICS[value].timed:
+    if (sum(on_problems) != 1 or not METRICS[value].timed) and not (all(on_problems) and is_baseline.all()):
         rows = rows[~is_baseline]
     keys = [rows[axis].astype(object).where(rows[axis].notna(), _NO_VALUE) for axis in (x, y)]
     keys = [

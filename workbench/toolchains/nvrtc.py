@@ -46,8 +46,10 @@ def compile_cubin(source: str, headers: Mapping[str, bytes], options: Sequence[s
 
 
 def ptxas_figures(log: str) -> Figures:
+    """For a module of several kernels, the largest of each figure."""
     patterns = {"registers": r"Used (\d+) registers", "spill_bytes": r"(\d+) bytes spill stores"}
-    return {name: int(found[1]) for name, pattern in patterns.items() if (found := re.search(pattern, log))}
+    found = {name: re.findall(pattern, log) for name, pattern in patterns.items()}
+    return {name: max(map(int, values)) for name, values in found.items() if values}
 
 
 def _fetch(program: Any, size_of: Any, copy: Any) -> bytes:

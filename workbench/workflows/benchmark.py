@@ -16,7 +16,8 @@ _COLUMNS = [*_SERIES, "M", "N", "K", "kernel", "latency_us", "baseline", "baseli
 
 def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -> pd.DataFrame:
     """Puts each problem's best kernel in the file, in place of earlier rows for the same series and shape."""
-    baselines = results.df[results.df["family"] == BASELINE].set_index(columns.PROBLEM)["compiler"]
+    vendor = results.df[results.df["family"] == BASELINE].set_index(columns.PROBLEM)
+    baselines = vendor["kernel"] + " (" + vendor["compiler"] + ")"
     best = results.best(vendor=False).join(baselines.rename("baseline"), on=columns.PROBLEM)
     rows = best.assign(pick=pick)[_COLUMNS]
     path = Path(path)

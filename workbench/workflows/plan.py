@@ -78,7 +78,8 @@ def plan_sweep(
     if any(p.fast_accumulation and p.dtype is None for p in listed) and chosen_dtype != "fp8":
         raise InputError(f"fast_accumulation is an option of fp8, not of {chosen_dtype}")
     listed = load_problems([p if p.dtype and not dtype else p.with_dtype(chosen_dtype) for p in listed])
-    spaces = choose_spaces(target, space, chosen_dtype)
+    dtypes = dict.fromkeys(problem.signature.dtype for problem in listed)
+    spaces = {name: choose_spaces(target, space, name) for name in dtypes}
     families = target.families
     if target.device is None:
         if idle := [family.name for family in families if not family.builds_ahead]:
@@ -93,9 +94,14 @@ def plan_sweep(
         reasons = {signature: family.reject_signature(target.arch, signature) for signature in signatures}
         for signature in (signature for signature, reason in reasons.items() if reason is None):
             expansions[family.name, signature] = _expand(
-                family, spaces.by_family.get(family.name), target, signature, max_instances, seed
+                family,
+                spaces[signature.dtype].by_family.get(family.name),
+                target,
+                signature,
+                max_instances,
+                seed,
             )
-    plan = Plan(target, families, tuple(listed), expansions, tuple(spaces.warnings))
+    plan = Plan(target, families, tuple(listed), expansions, tuple(next(iter(spaces.values())).warnings))
     if any(family.name != BASELINE for family in families) and not plan.kernel_count:
         raise _nothing_legal(plan)
     return plan

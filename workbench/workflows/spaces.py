@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from workbench.families.expansion import check_knobs, unknown_words
-from workbench.formats.sweep_file import DEFAULT_PRESET, SpaceSource, load_space, preset_path, presets
+from workbench.formats.sweep_file import SpaceSource, default_preset, load_space, preset_path
 from workbench.model.config import Knob
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
@@ -36,7 +36,7 @@ def choose_dtype(target: Target, dtype: str | None) -> str:
 def choose_spaces(target: Target, source: SpaceSource | None, dtype: str) -> Spaces:
     spaces = Spaces()
     for name in (family.name for family in target.families if family.name != BASELINE):
-        preset = presets(name).get(DEFAULT_PRESET) if source is None else preset_path(source, name)
+        preset = default_preset(name, dtype) if source is None else preset_path(source, name)
         if (
             preset is not None
         ):  # Not checked: it serves several architectures, so may name knobs that this one lacks.

@@ -32,18 +32,23 @@ class Function:
     resident_clusters: int
     """How many fit on the device at once. Clusters cannot straddle GPCs, so they may leave SMs unused."""
 
-    def launch(self, ctas: int, stream: int, arguments: int) -> None:
-        checked(
-            cu.cuLaunchKernel(
-                self.handle, ctas, 1, 1, self.threads, 1, 1, self.shared_bytes, stream, arguments, 0
-            )
-        )
+
+class Call:
+    """A kernel with its grid and its one argument, a struct."""
+
+    def __init__(self, function: Function, ctas: int, argument: bytes) -> None:
+        self._argument = ctypes.create_string_buffer(argument)
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self._argument))
+        self._shape = (function.handle, ctas, 1, 1, function.threads, 1, 1, function.shared_bytes)
+
+    def __call__(self, stream: int) -> None:
+        checked(cu.cuLaunchKernel(*self._shape, stream, ctypes.addressof(self._pointer), 0))
 
 
-def load_function(cubin: Path, threads: int, shared_bytes: int, cluster_size: int) -> Function:
+def load_function(cubin: Path, name: str, threads: int, shared_bytes: int, cluster_size: int) -> Function:
     """Loads into the current context, which PyTorch has made."""
     module = checked(cu.cuModuleLoadData(cubin.read_bytes()))
-    handle = checked(cu.cuModuleGetFunction(module, b"gemm"))
+    handle = checked(cu.cuModuleGetFunction(module, name.encode()))
     limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(cu.cuFuncSetAttribute(handle, limit, shared_bytes))
     if cluster_size == 1:

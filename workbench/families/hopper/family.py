@@ -6,10 +6,11 @@ import jinja2
 
 from workbench.families.base import Artifact, Family, Launch
 from workbench.families.hopper import rules
-from workbench.families.hopper.geometry import Geometry
+from workbench.families.hopper.geometry import Geometry, slice_elements
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config, Knob
 from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import datatype
 from workbench.model.paths import bundled
 from workbench.model.problem import Signature
 from workbench.numerics.operands import Operands
@@ -18,17 +19,21 @@ from workbench.toolchains.cache import Figures, cached_build
 from workbench.toolchains.sass import disassemble_cubin
 from workbench.toolchains.sources import Sources
 
-_OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++17", "--device-as-default-execution-space")
-_PTX_TYPES = {"bf16": "bf16", "fp16": "f16"}
+_UNUSED_VARIABLE = 177
+_OPTIONS = (
+    "--gpu-architecture=sm_90a",
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    f"--diag-suppress={_UNUSED_VARIABLE}",  # No pipeline uses all of an instance's constants.
+)
+_PTX_TYPES = {"bf16": "bf16", "fp16": "f16", "fp8": "e4m3", "int8": "s8", "mxfp8": "bf16", "mxfp4": "bf16"}
 _TILES = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 176, 192, 208, 224, 240, 256)
 
 _KNOBS = (
-    Knob("pipeline", rules.PIPELINES, help="How the consumer warpgroups divide the work"),
     Knob("tile_m", (16, 64, 128, 256), _TILES, "Rows of C in a tile"),
     Knob("tile_n", (64, 128, 256), _TILES, "Columns of C in a tile"),
-    Knob("tile_k", (64,), (64, 128, 256), "Elements of K in a stage"),
     Knob("stages", ("auto",), ("auto", 2, 3, 4, 5, 6, 8), "Stages in the ring; auto is as many as fit"),
-    Knob("split_k", (1, 2, 4), (1, 2, 3, 4, 6, 8), "CTAs that share a tile's K, in the splitk pipeline"),
+    Knob("split_k", (1, 2, 4), (1, 2, 3, 4, 6, 8), "CTAs that share a tile's K, in splitk and preshuffle"),
     Knob("cluster_m", (1, 2), (1, 2, 4), "CTAs along M that share B by multicast"),
     Knob("cluster_n", (1,), (1, 2, 4), "CTAs along N that share A by multicast"),
     Knob("swap_ab", (False, True), help="Give wgmma B first, so that tile_m can go down to 8"),
@@ -49,7 +54,18 @@ class HopperFamily(Family):
         return tuple(_PTX_TYPES) if arch.name == "sm_90" else ()
 
     def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
-        return _KNOBS
+        kind = datatype(dtype)
+        least = slice_elements(kind)
+        depths = (least, 4 * least) if kind.scaling == "mx" else (least,)
+        return (
+            Knob("pipeline", rules.pipelines(kind), help="How the consumer warpgroups divide the work"),
+            *_KNOBS[:2],
+            Knob("tile_k", depths, (least, 2 * least, 4 * least), "Elements of K in a stage"),
+            *_KNOBS[2:],
+        )
+
+    def fuses(self, signature: Signature) -> bool:
+        return True
 
     def reject(self, config: Config, arch: Architecture, signature: Signature) -> str | None:
         return rules.reject(config, signature)
@@ -81,6 +97,7 @@ class HopperFamily(Family):
         source = template.render(
             name=self.kernel_name(config, signature),
             g=geometry,
+            signature=signature,
             input_type=_PTX_TYPES[signature.dtype],
             output_type=_PTX_TYPES[signature.out_dtype],
         )
@@ -97,9 +114,9 @@ class HopperFamily(Family):
         return Artifact(config, arch, signature, *cached_build(arch.name, key, make))
 
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
-        from workbench.families.hopper.launch import HopperLaunch
+        from workbench.families.hopper.launch import bind
 
-        return HopperLaunch(artifact, operands)
+        return bind(artifact, operands)
 
     def disassemble(self, artifact: Artifact) -> str:
         assert artifact.folder is not None

@@ -6,6 +6,7 @@ In the kernel's terms a tile is `rows` by `cols`: M by N, or N by M when A and B
 from dataclasses import dataclass, replace
 
 from workbench.model.config import Config
+from workbench.model.datatypes import MX_BLOCK, DataType
 from workbench.model.problem import Signature
 
 WARPGROUP = 128
@@ -16,6 +17,12 @@ SLICE_BYTES = 128
 SHARED_BYTES = 232_448
 MAX_STAGES = 32
 
+SLAB_K = 128
+"""Preshuffled weights come in slabs of this much K: one scale block for each lane of a quad."""
+
+_SWIZZLE_PERIOD_BYTES = 1024
+_DECODED_REGISTERS = 48
+"""A slab's share of a thread, packed and decoded."""
 _BARRIER_BYTES = 8 * (2 * MAX_STAGES + 1)
 _WORKING_REGISTERS = 32
 """What a consumer needs beside its tile: addresses, descriptors and counters."""
@@ -25,6 +32,11 @@ _REGISTER_SPLITS = {2: (24, 240), 3: (24, 160)}
 """Registers a thread for the producer and for each consumer: together, the 512 that the SM has."""
 _ENOUGH_STAGES = 4
 """Below this many, loads stall on DRAM latency, which costs more than a narrow epilogue."""
+
+
+def slice_elements(kind: DataType) -> int:
+    """MX reaches shared memory as bf16."""
+    return SLICE_BYTES * 8 // (16 if kind.scaling == "mx" else kind.bits)
 
 
 @dataclass(frozen=True)
@@ -42,12 +54,17 @@ class Geometry:
     raster_along_rows: bool
     raster_width: int
     overlap_epilogue: bool
+    promote: bool
+    """Whether FP8 sums move to fp32 after each slice."""
+    mx_bits: int
+    """The width of an MX element, or 0."""
 
     @classmethod
     def of(cls, config: Config, signature: Signature) -> "Geometry":
         swap = config["swap_ab"]
         row_axis, col_axis = "nm" if swap else "mn"
-        slice_k = SLICE_BYTES * 8 // signature.datatype.bits
+        kind = signature.datatype
+        slice_k = slice_elements(kind)
         geometry = cls(
             pipeline=config["pipeline"],
             swap=swap,
@@ -62,9 +79,15 @@ class Geometry:
             raster_along_rows=config["raster"] == row_axis,
             raster_width=config["raster_width"],
             overlap_epilogue=config["epilogue"] == "overlap",
+            promote=kind.name == "fp8" and not signature.fast_accumulation,
+            mx_bits=kind.bits if kind.scaling == "mx" else 0,
         )
         stages = geometry._most_stages() if config["stages"] == "auto" else config["stages"]
         return replace(geometry, stages=stages)
+
+    @property
+    def persistent(self) -> bool:
+        return self.pipeline in ("cooperative", "pingpong")
 
     @property
     def bands(self) -> int:
@@ -89,7 +112,8 @@ class Geometry:
     def registers_needed(self) -> int:
         accumulators = self.bands * self.cols // 2
         held = accumulators // 2 + _WORKING_REGISTERS // 4 if self.overlap_epilogue else 0
-        return accumulators + held + _WORKING_REGISTERS
+        passing = self.cols // 2 if self.promote else _DECODED_REGISTERS * (self.pipeline == "preshuffle")
+        return accumulators + held + passing + _WORKING_REGISTERS
 
     @property
     def registers_available(self) -> int:
@@ -110,12 +134,16 @@ class Geometry:
 
     @property
     def stage_bytes(self) -> int:
-        return self.slices * (self.rows + self.cols) * SLICE_BYTES
+        if self.pipeline != "preshuffle":
+            return self.slices * (self.rows + self.cols) * SLICE_BYTES
+        elements = self.rows * self.slices * self.slice_k
+        weight_bytes = elements * self.mx_bits // 8 + elements // MX_BLOCK
+        return self.slices * self.cols * SLICE_BYTES + weight_bytes + -weight_bytes % _SWIZZLE_PERIOD_BYTES
 
     @property
     def staging_buffers(self) -> int:
         """For each consumer: one for each chunk of its tile, or as many as the stages leave room for."""
-        if self.pipeline == "splitk":
+        if not self.persistent:
             return 0
         room = SHARED_BYTES - _BARRIER_BYTES - self.stages * self.stage_bytes
         return max(1, min(self.bands * -(-self.cols // 64), room // self._staging_bytes))
@@ -149,7 +177,7 @@ class Geometry:
         def beside(buffers: int) -> int:
             return (SHARED_BYTES - _BARRIER_BYTES - buffers * self._staging_bytes) // self.stage_bytes
 
-        if self.pipeline == "splitk":
+        if not self.persistent:
             fitting = beside(0)
         else:
             fitting = beside(2) if beside(2) >= _ENOUGH_STAGES else beside(1)

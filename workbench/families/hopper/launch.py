@@ -1,63 +1,101 @@
 """Binding a built Hopper kernel to tensors."""
 
-import ctypes
 import struct
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
 import torch
 
-from workbench.families.base import Artifact
-from workbench.families.hopper.driver import TENSOR_MAP_BYTES, Function, load_function, tensor_map
+from workbench.families.base import Artifact, Launch
+from workbench.families.hopper import conversion
+from workbench.families.hopper.driver import TENSOR_MAP_BYTES, Call, Function, load_function, tensor_map
 from workbench.families.hopper.geometry import BAND_ROWS, Geometry
 from workbench.numerics.operands import Array, Operands
 
-_PARAMS = struct.Struct(f"<{4 * TENSOR_MAP_BYTES}sQ3i44x")
+_PARAMS = struct.Struct(f"<{4 * TENSOR_MAP_BYTES}s7Q3i60x")
 """`Params` in kernel.cuh, padded to its 64-byte alignment."""
+_NO_MAP = bytes(TENSOR_MAP_BYTES)
 
 _geometry_of = lru_cache(maxsize=4096)(Geometry.of)
 
 
-class HopperLaunch:
-    def __init__(self, artifact: Artifact, operands: Operands) -> None:
-        assert artifact.folder is not None
-        g = _geometry_of(artifact.config, artifact.signature)
-        x, y = (operands.b, operands.a) if g.swap else (operands.a, operands.b)
-        (rows, k), cols = x.shape, y.shape[0]
-        maps = [
-            _describe(x, (g.rows // g.cluster_cols, g.slice_k)),
-            _describe(y, (g.cols // g.cluster_rows, g.slice_k)),
-            *(_describe_output(operands.out, g, width) for width in (64, g.cols % 64)),
-        ]
-        k_steps = -(-k // (g.slices * g.slice_k))
-        params = _PARAMS.pack(b"".join(maps), operands.out.data_ptr(), rows, cols, k_steps)
-
-        self._operands = operands
-        self._device = x.device.index
-        self._function = _loaded(artifact.folder, g, self._device)
-        self._params = ctypes.create_string_buffer(params)
-        self._arguments = ctypes.c_void_p(ctypes.addressof(self._params))
-        patches = -(-rows // (g.rows * g.cluster_rows)) * -(-cols // (g.cols * g.cluster_cols))
-        clusters = patches if g.pipeline == "splitk" else min(patches, self._function.resident_clusters)
-        self._ctas = clusters * g.cluster_size
+@dataclass(frozen=True)
+class _Launch:
+    calls: list[Call]
+    device: int
+    kept_alive: tuple[object, ...]
 
     def __call__(self) -> None:
-        stream = torch.cuda.current_stream(self._device).cuda_stream
-        self._function.launch(self._ctas, stream, ctypes.addressof(self._arguments))
+        stream = torch.cuda.current_stream(self.device).cuda_stream
+        for call in self.calls:
+            call(stream)
+
+
+@dataclass(frozen=True)
+class _PreshuffledLaunch(_Launch):
+    prepare: Launch
+
+
+def bind(artifact: Artifact, operands: Operands) -> Launch:
+    assert artifact.folder is not None
+    g, device = _geometry_of(artifact.config, artifact.signature), operands.out.device.index
+    gemm = _loaded(artifact.folder, "gemm", g.threads, g.shared_bytes, g.cluster_size, device)
+    if not g.mx_bits:
+        return _Launch([_gemm_call(gemm, g, operands, operands.a, operands.b)], device, (operands,))
+
+    convert = _loaded(artifact.folder, "convert", conversion.THREADS, 0, 1, device)
+    a, b, ctas, argument = conversion.plan_conversion(operands, g)
+    if g.pipeline != "preshuffle":
+        calls = [Call(convert, ctas, argument), _gemm_call(gemm, g, operands, a, b)]
+        return _Launch(calls, device, (operands, a, b))
+
+    def prepare() -> Array:
+        return conversion.preshuffle(operands.b, operands.extras["b_scale"], g)
+
+    weights = prepare()
+    calls = [Call(convert, ctas, argument), _gemm_call(gemm, g, operands, a, None, weights)]
+    return _PreshuffledLaunch(calls, device, (operands, a, weights), prepare)
+
+
+def _gemm_call(
+    function: Function, g: Geometry, operands: Operands, a: Array, b: Array, weights: Array = None
+) -> Call:
+    problem, extras = operands.problem, operands.extras
+    scales = (None, None) if g.mx_bits else (extras.get("a_scale"), extras.get("b_scale"))
+    sides = [(a, problem.M, scales[0], extras.get("row_bias")), (b, problem.N, scales[1], extras.get("bias"))]
+    (x, rows, x_scale, x_bias), (y, cols, y_scale, y_bias) = sides[::-1] if g.swap else sides
+    maps = [
+        _describe(x, (g.rows // g.cluster_cols, g.slice_k)),
+        _describe(y, (g.cols // g.cluster_rows, g.slice_k)),
+        *(_describe_output(operands.out, g, width) for width in (64, g.cols % 64)),
+    ]
+    tensors = (operands.out, x_scale, y_scale, x_bias, y_bias, extras.get("residual"), weights)
+    pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
+    k_steps = -(-problem.K // (g.slices * g.slice_k))
+    patches = -(-rows // (g.rows * g.cluster_rows)) * -(-cols // (g.cols * g.cluster_cols))
+    clusters = min(patches, function.resident_clusters) if g.persistent else patches
+    return Call(
+        function, clusters * g.cluster_size, _PARAMS.pack(b"".join(maps), *pointers, rows, cols, k_steps)
+    )
 
 
 @cache
-def _loaded(folder: Path, g: Geometry, device: int) -> Function:
+def _loaded(
+    folder: Path, name: str, threads: int, shared_bytes: int, cluster_size: int, device: int
+) -> Function:
     with torch.cuda.device(device):
-        return load_function(folder / "kernel.cubin", g.threads, g.shared_bytes, g.cluster_size)
+        return load_function(folder / "kernel.cubin", name, threads, shared_bytes, cluster_size)
 
 
 def _describe(matrix: Array, box: tuple[int, int]) -> bytes:
+    if matrix is None:
+        return _NO_MAP
     return tensor_map(matrix.data_ptr(), matrix.element_size(), tuple(matrix.shape), box)
 
 
 def _describe_output(out: Array, g: Geometry, cols: int) -> bytes:
-    """For the epilogue's chunks of this many columns. Blank where the kernel stores none."""
-    if not g.staging_buffers or not 0 < cols <= g.cols:
-        return bytes(TENSOR_MAP_BYTES)
+    """For the epilogue's chunks of this many columns, if it stores any."""
+    if not g.persistent or not 0 < cols <= g.cols:
+        return _NO_MAP
     return _describe(out, (cols, BAND_ROWS) if g.swap else (BAND_ROWS, cols))

@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 
 from workbench.families.base import not_among
-from workbench.families.hopper.geometry import BAND_ROWS, MAX_STAGES, SHARED_BYTES, Geometry
+from workbench.families.hopper.geometry import BAND_ROWS, MAX_STAGES, SHARED_BYTES, SLAB_K, Geometry
 from workbench.model.config import Config
 from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import DataType
 from workbench.model.problem import Signature
 
-PIPELINES = ("cooperative", "pingpong", "splitk")
 EPILOGUES = ("direct", "overlap")
 RASTERS = ("m", "n")
 
@@ -20,17 +20,26 @@ _MAX_SIZE = 2**30
 """Leaves the kernel's 32-bit coordinates room for the tiles that overhang the edge."""
 
 
+def pipelines(kind: DataType) -> tuple[str, ...]:
+    return ("cooperative", "pingpong", "splitk", *(["preshuffle"] if kind.scaling == "mx" else []))
+
+
 def reject(config: Config, signature: Signature) -> str | None:
     return next(filter(None, _objections(config, signature)), None)
 
 
 def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
     """Lazy, so that each rule can count on those before it."""
-    yield not_among("pipeline", config["pipeline"], PIPELINES)
+    yield not_among("pipeline", config["pipeline"], pipelines(signature.datatype))
     yield not_among("epilogue", config["epilogue"], EPILOGUES)
     yield not_among("raster", config["raster"], RASTERS)
-    if (config["pipeline"] == "splitk") != (config["split_k"] > 1):
-        yield "the splitk pipeline needs split_k of 2 or more, and the others need 1"
+    if config["pipeline"] == "preshuffle":
+        if not config["swap_ab"] or config["cluster_m"] * config["cluster_n"] > 1:
+            yield "preshuffle feeds B to wgmma from registers, so needs swap_ab and has no multicast"
+        if config["tile_k"] % SLAB_K:
+            yield f"preshuffle needs tile_k in whole slabs of {SLAB_K}"
+    elif (config["pipeline"] == "splitk") != (config["split_k"] > 1):
+        yield "the splitk pipeline needs split_k of 2 or more, and the persistent ones need 1"
     if config["epilogue"] == "overlap" and config["pipeline"] != "cooperative":
         yield "only the cooperative pipeline has the overlap epilogue"
     if config["raster_width"] > _MAX_RASTER_WIDTH:
@@ -40,6 +49,8 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
     for knob, step in ((rows, BAND_ROWS), (cols, 8)):
         if config[knob] % step or config[knob] > _MAX_BOX_LINES:
             yield f"wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES}, with this swap_ab"
+    if signature.dtype == "int8" and config[cols] > 32 and config[cols] % 16:
+        yield f"above 32, the int8 wgmma needs {cols} in steps of 16"
 
     geometry = Geometry.of(config, signature)
     if config["tile_k"] % geometry.slice_k:

@@ -1,0 +1,96 @@
+// Weight preshuffle, for MX with few rows of A: the weights are read once, still packed.
+//
+// They are wgmma's X, which may come from registers. Each thread decodes its own share, and only the
+// activations go through the conversion pass. conversion.py has laid the weights out beforehand in slabs
+// of 64 lines by 128 elements, so that a stage is one plain copy and each thread reads whole 16-byte units:
+//
+//   [row or row + 8][unit of the thread's scale block][thread] 16 bytes, then [thread][row or row + 8] scales
+#include "reduce.cuh"
+#include "ring.cuh"
+#include "scheduler.cuh"
+#include "wgmma.cuh"
+
+constexpr int kUnitsPerRow = kMxBits / 4;
+constexpr int kScalesOffset = 2 * kUnitsPerRow * kWarpgroup * 16;
+constexpr int kSlabBytes = kScalesOffset + 2 * kWarpgroup;
+constexpr int kSlabs = kSlices / 2;  // Along K, in a stage.
+constexpr int kActivationBytes = kSlices * kCols * 128;
+constexpr int kWeightBytes = kSlabs * kRows / 64 * kSlabBytes;
+static_assert(kActivationBytes + kWeightBytes <= kStageBytes, "geometry.py counts otherwise");
+
+__device__ inline void produce(const Params& p, Tile tile, KRange range) {
+  const char* weights = p.weights + u64(tile.row / kRows) * p.k_steps * kWeightBytes;
+  Cursor cursor;
+  for (int step = range.first; step < range.first + range.steps; ++step, cursor.advance()) {
+    const Shared full = full_barrier(cursor.stage);
+    mbarrier_wait(empty_barrier(cursor.stage), cursor.phase ^ 1);
+    mbarrier_arrive_expecting(full, kActivationBytes + kWeightBytes);
+    bulk_load(cursor.address() + kActivationBytes, weights + u64(step) * kWeightBytes, kWeightBytes, full);
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice)
+      tma_load(cursor.address() + slice * kCols * 128, p.y, (step * kSlices + slice) * kSliceK, tile.col, full);
+  }
+}
+
+// One scale block of each of this thread's two rows: 16 pairs each.
+__device__ inline void decode_slab(u32 (&pairs)[2][16], Shared slab) {
+  const int thread = threadIdx.x % kWarpgroup;
+  const u32 scales = load_shared_u16(slab + kScalesOffset + 2 * thread);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    u32 words[4 * kUnitsPerRow];
+#pragma unroll
+    for (int unit = 0; unit < kUnitsPerRow; ++unit)
+      load_shared(words + 4 * unit, slab + ((half * kUnitsPerRow + unit) * kWarpgroup + thread) * 16);
+    const u32 scale = decode_scale(scales >> 8 * half & 0xFF);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) decode_eight(pairs[half] + 4 * i, words + i * kUnitsPerRow, scale);
+  }
+}
+
+__device__ inline void consume(Accumulators& acc, int consumer, int steps) {
+  Cursor cursor;
+#pragma unroll 1
+  for (int step = 0; step < steps; ++step, cursor.advance()) {
+    mbarrier_wait(full_barrier(cursor.stage), cursor.phase);
+    const u64 y = describe(cursor.address());
+#pragma unroll
+    for (int slab = 0; slab < kSlabs; ++slab) {
+#pragma unroll
+      for (int band = 0; band < kBands; ++band) {
+        u32 x[2][16];
+        decode_slab(x, cursor.address() + kActivationBytes + ((slab * kConsumers + consumer) * kBands + band) * kSlabBytes);
+        pin(x[0]), pin(x[1]);
+        wgmma_begin();
+#pragma unroll
+        for (int i = 0; i < 8; ++i) {
+          const int offset = (2 * slab + i / 4) * kCols * 128 + i % 4 * 32;
+          wgmma(acc[band], x[0][2 * i], x[1][2 * i], x[0][2 * i + 1], x[1][2 * i + 1], y + offset / 16, step || slab || i);
+        }
+        wgmma_commit();
+        wgmma_wait<0>();  // It reads `x` until it is done. Other warpgroups decode meanwhile.
+        pin(acc[band]);
+      }
+    }
+    release(cursor.stage);
+  }
+}
+
+KERNEL gemm(const __grid_constant__ Params p) {
+  const Tile tile = Scheduler(p).tile();
+  const KRange range(p);
+  open_ring(p, kConsumers);
+
+  if (const int consumer = warpgroup_index() - 1; consumer < 0) {
+    become_producer();
+    if (Producer::is_this_thread()) produce(p, tile, range);
+    stand_by_for_reduction();
+  } else {
+    become_consumer();
+    const Tile origin{tile.row + consumer * kBands * 64, tile.col};
+    prefetch_fused(p, origin);
+    Accumulators acc;
+    consume(acc, consumer, range.steps);
+    reduce_and_store(p, acc, origin);
+  }
+}

@@ -1,0 +1,32 @@
+// What goes around a wgmma. The instruction itself depends on the tile, so it is in the instance.
+#pragma once
+#include "ptx.cuh"
+
+// Describes lines of 128 bytes of K in the 128-byte swizzle, as TMA wrote them. Adding n moves it 16n bytes.
+__device__ inline u64 describe(Shared address) {
+  constexpr u64 kLeadingOffset = 1;        // Unused when swizzled.
+  constexpr u64 kGroupStride = 1024 / 16;  // From one group of 8 lines to the next.
+  constexpr u64 kSwizzle128 = 1;
+  return (address & 0x3FFFF) >> 4 | kLeadingOffset << 16 | kGroupStride << 32 | kSwizzle128 << 62;
+}
+
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kPending>
+__device__ inline void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+// wgmma uses its registers late. This keeps the compiler from moving other uses of them across a wait or a fence.
+template <int kCount>
+__device__ inline void pin(float (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+template <class Integer, int kCount>
+__device__ inline void pin(Integer (&values)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
