@@ -26,4 +26,4 @@ dependencies:
   - pytest-timeout>=2.3
   - pip
   - pip:
-      - -e .
+      - -e .[compilers]

@@ -5,12 +5,6 @@
 #pragma once
 #include "kernel.cuh"
 
-__device__ inline u32 multiply_pairs(u32 a, u32 b) {
-  u32 product;
-  asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
-}
-
 // An E8M0 byte as a pair of bf16. Its smallest code is a subnormal and its largest is NaN: both set one more bit.
 __device__ inline u32 decode_scale(u32 code) { return (code << 7 | (code % 255 == 0) << 6) * 0x10001; }
 
@@ -25,10 +19,7 @@ __device__ inline void decode_eight(u32* pairs, const u32* words, u32 scale) {
       constexpr u32 kTwoTo126 = 0x7E807E80;
       pair = multiply_pairs((words[0] >> 4 * i & 0x000F000F) * (1 << 6 | 1 << 12) & 0x81C081C0, kTwoTo126);
     } else {
-      asm("{ .reg .b32 both; .reg .f16 low, high; .reg .f32 x, y;\n"
-          "cvt.rn.f16x2.e4m3x2 both, %1; mov.b32 {low, high}, both;\n"
-          "cvt.f32.f16 x, low; cvt.f32.f16 y, high; cvt.rn.bf16x2.f32 %0, y, x; }"
-          : "=r"(pair) : "h"((unsigned short)(words[i / 2] >> i % 2 * 16)));
+      pair = widen_fp8_pair(words[i / 2] >> i % 2 * 16);
     }
     pairs[i] = multiply_pairs(pair, scale);
   }

@@ -169,3 +169,20 @@ __device__ inline u32 load_shared_u16(Shared from) {
 }
 
 __device__ inline void prefetch(const void* global) { asm volatile("prefetch.global.L1 [%0];" ::"l"(global)); }
+
+// ---- Pairs of bf16
+
+__device__ inline u32 multiply_pairs(u32 a, u32 b) {
+  u32 product;
+  asm("mul.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+  return product;
+}
+
+// From two E4M3. The hardware converts those only to fp16.
+__device__ inline u32 widen_fp8_pair(unsigned short two) {
+  u32 pair;
+  asm("{ .reg .b32 both; .reg .f16 low, high; .reg .f32 x, y;\n"
+      "cvt.rn.f16x2.e4m3x2 both, %1; mov.b32 {low, high}, both;\n"
+      "cvt.f32.f16 x, low; cvt.f32.f16 y, high; cvt.rn.bf16x2.f32 %0, y, x; }" : "=r"(pair) : "h"(two));
+  return pair;
+}

@@ -129,6 +129,14 @@ def test_another_source_or_mode_is_another_measurement(kernel, db):
     assert len(new_readings(sweep(kernel, db, {"variant": 0}, mode="sustained"))) == 2
 
 
+def test_undoing_an_edit_brings_the_earlier_readings_back(kernel, db):
+    good = kernel.read_text()
+    for text in (good, good + "    out[0, 0] = 99\n", good):
+        kernel.write_text(text)
+        sweep(kernel, db, {"variant": 0})
+        assert workbench.open_results(db).passed == (text == good)
+
+
 def test_the_time_budget_ends_even_a_hung_kernel(kernel, db, monkeypatch):
     monkeypatch.setenv("HANG_AFTER", "0")
     results = sweep(kernel, db, time_budget_s=4, kernel_timeout_s=500)

@@ -63,6 +63,7 @@ def test_options_carry_over_and_duplicates_add_their_weights():
         ("M;N;K\n4.096;1;1", "line 2: M is '4.096'"),
         ("M,N,K,batch\n1,2,3,8", "only single GEMMs"),
         ("M,N,K,dtype\n1,2,3,fp7", "line 2: unknown dtype 'fp7'; accepted: fp32"),
+        ("name,M,N,K\nqkv,1,2,3\nTotal,1,2,3", "line 3: this looks like a row of totals"),
         ([], "no problems"),
     ],
 )

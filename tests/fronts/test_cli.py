@@ -44,6 +44,7 @@ def test_a_wrong_kernel_or_an_unsolved_problem_exits_1(cli, write, body):
     status, out, err = cli("sweep --family k.py --problems 8x8x8")
     assert (status, len(out.splitlines())) == (1, 1)
     assert "no ok kernel but the baseline" in err
+    assert "k.py on 8x8x8: " in err
 
 
 def test_a_compile_only_sweep_shows_no_speed(cli):
@@ -52,6 +53,19 @@ def test_a_compile_only_sweep_shows_no_speed(cli):
     assert (status, rows["status"].tolist()) == (0, ["compiled"])
     assert rows[["latency_us", "tflops", "speedup"]].isna().all(axis=None)
     assert "nothing was run" in err
+
+
+def test_a_compile_only_sweep_prints_each_build_with_its_shapes(cli, db):
+    pytest.importorskip("triton", reason="triton is not installed")
+    line = "sweep --family triton --arch gfx950 --problems 256x256x256,512x512x512,255x255x255"
+    _, out, _ = cli(line, {"pipeline": "plain", "tile_m": 64, "tile_n": 64, "tile_k": 32})
+    printed = pd.read_csv(io.StringIO(out))
+    assert printed["shapes"].tolist() == ["255x255x255", "256x256x256 512x512x512"]
+    results, name = workbench.open_results(db), printed["kernel"][0]
+    with pytest.raises(workbench.InputError, match="give shape"):
+        workbench.inspect_kernel(results, name)
+    code = workbench.inspect_kernel(results, name, shape="512x512x512")
+    assert code.figures["registers"] == printed["registers"][1]
 
 
 def test_expand_reads_ranges_and_cks_sections_and_explains_the_rest(cli):
@@ -114,7 +128,8 @@ def test_doctor_says_how_to_get_what_is_missing(cli, monkeypatch):
         (f"{ON_CPU} --kernel-timeout 0", None, "--kernel-timeout"),
         (f"{ON_CPU} --time-budget nan", None, "budget"),
         (f"{ON_CPU} --csv .", None, "it is a folder"),
-        (f"{ON_CPU} --csv same --db same", None, "both"),
+        (f"{ON_CPU} --csv same --db same", None, "would overwrite same"),
+        (f"{ON_CPU} --csv sweep.json", ONE_KERNEL, "would overwrite sweep.json"),
         (f"{ON_CPU} --frobnicate", None, "--frobnicate"),
         (f"{ON_CPU} nothing.json", None, "no sweep file or preset"),
         ("sweep --family cpu --problems 0x8x8", None, "M must be a whole number from 1"),

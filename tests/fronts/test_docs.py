@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize("page", ["reference.md", "your-kernel.md", "quantised.md"])
 def test_examples_run(page, tmp_path):
     commands = []
-    for language, code in re.findall(r"```(python|console)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S):
+    for language, code in re.findall(
+        r"```(python|console)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S
+    ):
         if language == "console":
             commands += [["-m", "workbench", *shlex.split(line)[2:]] for line in code.splitlines()]
         elif named := re.match(r"# (\w+\.py)\n", code):
@@ -36,7 +38,9 @@ def test_the_instruction_tables_examples_print_what_they_show():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    for target, _, anchor in (link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())):
+    for target, _, anchor in (
+        link.partition("#") for link in re.findall(r"\]\(([^):]+)\)", page.read_text())
+    ):
         linked = page.parent / target if target else page
         assert linked.exists(), target
         if anchor:

@@ -41,6 +41,15 @@ def test_summing_in_order_in_fp32_is_within_the_bound():
         assert verdict_on(Problem(96, 96, k, "fp32"), NumpyArrays(), in_order).status == "ok"
 
 
+@pytest.mark.parametrize("k", [64, 28672, 262144])
+def test_tf32_does_not_pass_as_fp32(k):
+    def in_tf32(a, b):
+        a, b = (((x.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32) for x in (a, b))
+        return a @ b.T
+
+    assert verdict_on(Problem(32, 32, k, "fp32"), NumpyArrays(), in_tf32).status == "mismatch"
+
+
 def test_partial_sums_in_the_output_type_pass_only_when_declared(arrays):
     def split_in_two(a, b):
         halves = [arrays.cast(a[:, i::2] @ b[:, i::2].T, "bf16") for i in (0, 1)]

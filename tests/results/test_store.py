@@ -54,6 +54,14 @@ def test_the_baseline_stays_unless_clearly_beaten(stored, us, spread, winner):
     assert results.best(vendor=False)["family"].item() == "own"
 
 
+def test_a_later_run_on_a_busier_machine_makes_no_speedup(stored):
+    stored(row("vendor", 10), row("old", 10.2, tile_m=1))
+    results = stored(row("vendor", 15), row("new", 16, tile_m=1))
+    assert results.df.set_index("family")["baseline_us"].to_dict() == {"old": 10, "vendor": 15, "new": 15}
+    assert results.best()["family"].item() == "vendor"
+    assert stored(row("later", 12, Stage.SCREENING, tile_m=1)).df["baseline_us"].iloc[-1] == 15
+
+
 def test_there_is_no_winner_when_every_kernel_failed(stored):
     results = stored(row("own", 0, status=Status.CRASHED, tile_m=1))
     assert results.best().empty
@@ -94,7 +102,7 @@ def test_the_heatmap_marks_the_winner_and_tells_failures_from_skips(stored):
     blanks, values = figure.to_dict()["data"]
     assert (values["x"], values["y"]) == (["8", "128"], ["64", "128"])
     assert values["z"] == [[pytest.approx(100), pytest.approx(40)], [None, None]]
-    assert values["text"][0] == ["100 ★", "40"]
+    assert values["text"][0] == ["<b>100 ★</b>", "<b>40</b>"]
     assert (blanks["z"][1], blanks["text"][1]) == ([0, 1], ["skipped", "mismatch"])
     assert "why &lt;not&gt;" in values["hovertext"][1][1]
     assert figure.layout.title.subtitle.text == "bf16, measured on H100. The vendor library: 50"

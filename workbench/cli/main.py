@@ -1,5 +1,6 @@
 """`gemm-workbench`. Data goes to standard output; progress and notes go to standard error."""
 
+import io
 import os
 import sys
 from typing import Annotated, NoReturn
@@ -62,4 +63,6 @@ def _refuse(message: object) -> int:
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Data is UTF-8 whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8", errors="replace")
     sys.exit(run(sys.argv[1:]))

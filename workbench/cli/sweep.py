@@ -1,3 +1,4 @@
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,7 +9,6 @@ import workbench
 from workbench.cli import options
 from workbench.model.errors import InputError
 
-_FAILURES_SHOWN = 5
 _WINNER_COLUMNS = [
     "M",
     "N",
@@ -47,13 +47,14 @@ def sweep(
     time_budget: Annotated[float | None, Option(min=0.001, help="Stop after this many seconds.")] = None,
 ) -> None:
     """Compile, check and time kernels, and print the best for each problem as CSV."""
-    from workbench.results import columns
     from workbench.results.csv_file import check_writable, csv_text
+    from workbench.results.digest import builds
     from workbench.results.results import store_path
 
     if csv is not None:
-        if csv.expanduser().resolve() == store_path(db).resolve():
-            raise InputError(f"--csv and --db are both {csv}")
+        for other in filter(None, (store_path(db), space, *problems, *(family or ()))):
+            if os.path.realpath(csv.expanduser()) == os.path.realpath(os.path.expanduser(other)):  # noqa: PTH111
+                raise InputError(f"--csv would overwrite {csv}, which this sweep reads")
         check_writable(csv.expanduser())
     try:
         results = workbench.sweep(
@@ -80,15 +81,8 @@ def sweep(
     if csv is not None:
         results.to_csv(csv)
 
-    compiled = results.df[results.df["status"] == "compiled"].drop_duplicates("kernel")
-    table = (
-        compiled[["kernel", *columns.FIGURES]]
-        if len(compiled)
-        else results.best(vendor=False)[_WINNER_COLUMNS]
-    )
-    print(csv_text(table), end="")
+    compiled = builds(results.df)
+    print(csv_text(compiled if len(compiled) else results.best(vendor=False)[_WINNER_COLUMNS]), end="")
     print(results, file=sys.stderr)
-    for row in results.failures.drop_duplicates("kernel").head(_FAILURES_SHOWN).itertuples():
-        print(f"{row.status}: {row.kernel} on {row.M}x{row.N}x{row.K}: {row.reason}", file=sys.stderr)
     print(f"Stored as run {results.run} in {results.path}", file=sys.stderr)
     raise Exit(0 if results.passed else 1)

@@ -82,7 +82,7 @@ class Bench:
     def sample(self, trial: Trial, count: int, fastest_us: float = math.inf) -> None:
         """The rest matches the work done, not the time taken: a slow kernel draws less power."""
         rest_us = self.protocol.rest * trial.replay.launches * min(trial.estimate_us, fastest_us)
-        trial.samples_us += self.timer.sample(trial.replay, rest_us, count)
+        trial.samples_us += self.timer.sample(trial.replay, rest_us if self.protocol.rest else None, count)
 
     def verify(self, trial: Trial) -> None:
         """Checks what the replays since the last `poison` wrote."""
@@ -97,7 +97,7 @@ class Bench:
         """Runs back to back until the card has settled at its power limit."""
         until = time.monotonic() + self.protocol.heat_s
         while time.monotonic() < until:
-            self.timer.sample(trial.replay, 0, count=4)
+            self.timer.sample(trial.replay, None, count=4)
 
     def reading(self, trial: Trial, stage: Stage) -> Reading:
         latency_us = statistics.median(trial.samples_us)

@@ -30,6 +30,9 @@ class GpuTimer(Timer):
 
     def record(self, launches: Sequence[Launch]) -> Replay:
         run = in_turn(launches)
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 4:  # Dead graphs keep their memory, and a capture cannot reclaim it.
+            torch.cuda.empty_cache()
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         try:
             # Not `with torch.cuda.graph(...)`, which empties the allocator's cache every time.
@@ -43,12 +46,15 @@ class GpuTimer(Timer):
             return Replay(run, len(launches), "eager")
         return Replay(partial(_replay, graph, launches), len(launches), "graph")
 
-    def sample(self, replay: Replay, rest_us: float, count: int = 1) -> list[float]:
+    def sample(self, replay: Replay, rest_us: float | None, count: int = 1) -> list[float]:
         events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(count)]
         stream = torch.cuda.current_stream()
+        if rest_us is None:
+            replay.run()  # Gives the host the same head start as a rest would.
         for start, end in events:
             # One spinning thread draws next to no power, and times the rest better than the host could.
-            torch.cuda._sleep(int(max(rest_us, _LEAD_IN_US) * self._cycles_per_us))
+            if rest_us is not None:
+                torch.cuda._sleep(int(max(rest_us, _LEAD_IN_US) * self._cycles_per_us))
             start.record(stream)
             replay.run()
             if replay.timing == "eager":

@@ -25,8 +25,8 @@ class Timer(ABC):
     def record(self, launches: Sequence[Launch]) -> Replay: ...
 
     @abstractmethod
-    def sample(self, replay: Replay, rest_us: float, count: int = 1) -> list[float]:
-        """The time per launch, in microseconds, of `count` replays that each follow a rest."""
+    def sample(self, replay: Replay, rest_us: float | None, count: int = 1) -> list[float]:
+        """The time per launch, in microseconds, of `count` replays that each follow a rest, if any."""
 
     def synchronize(self) -> None:  # noqa: B027
         """Waits for the device, and raises any fault that it has met."""
@@ -44,7 +44,7 @@ class HostTimer(Timer):
     def record(self, launches: Sequence[Launch]) -> Replay:
         return Replay(in_turn(launches), len(launches), "host")
 
-    def sample(self, replay: Replay, rest_us: float, count: int = 1) -> list[float]:
+    def sample(self, replay: Replay, rest_us: float | None, count: int = 1) -> list[float]:
         samples = []
         for _ in range(count):
             started = time.perf_counter_ns()

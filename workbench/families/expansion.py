@@ -28,13 +28,16 @@ def check_knobs(space: SearchSpace, knobs: Sequence[Knob]) -> None:
 
 def unknown_words(space: SearchSpace, knobs: Sequence[Knob]) -> list[str]:
     """A warning for each word, such as a pipeline's name, that no family offers. It may be a newer one."""
-    return [
-        f"{name} {value!r} is unknown here, so its combinations are rejected."
-        for name in space.knob_names
-        for value in space.values(name)
-        if isinstance(value, str)
-        and all(knob.closed and value not in knob.offered for knob in knobs if knob.name == name)
-    ]
+    warnings = []
+    for name in space.knob_names:
+        namesakes = [knob for knob in knobs if knob.name == name]
+        known = dict.fromkeys(str(value) for knob in namesakes for value in knob.offered)
+        warnings += [
+            f"{name} {value!r} is unknown here, so its combinations are rejected; known: {', '.join(known)}"
+            for value in space.values(name)
+            if isinstance(value, str) and value not in known and all(knob.closed for knob in namesakes)
+        ]
+    return warnings
 
 
 def expand(

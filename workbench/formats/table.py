@@ -22,6 +22,7 @@ _TRUTH = {
     "0": False,
     "0.0": False,
 }
+_TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
 _SPELLINGS = {"outdtype": "out_dtype", "count": "weight", "call_count": "weight", "batch_count": "batch"}
 
 
@@ -48,6 +49,8 @@ def problem_from(record: Mapping[str, Any]) -> Problem:
     given = {
         name: text for name, value in record.items() if value is not None and (text := str(value).strip())
     }
+    if any(text.lower().rstrip(":") in _TOTALS for text in given.values()):
+        raise InputError("this looks like a row of totals, not a GEMM; remove it, or give it another name")
     if whole_number(given.get("batch", "1"), "batch") != 1:
         raise InputError(f"batch is {given['batch']}, but only single GEMMs are accepted")
     d_operands = given.get("d_operands", "").split("+") + ["bias"] * _truth(given, "bias")

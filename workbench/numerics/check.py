@@ -33,9 +33,11 @@ class Verdict:
 def accumulation_allowance(problem: Problem, roundings: int) -> float:
     """The error that summing may leave, relative to the typical size of a partial sum.
 
-    Rounding to nearest wanders as the root of K. Tensor cores truncate, which drifts in proportion to K.
+    Rounding to nearest wanders as the root of K. Tensor cores truncate, which drifts in proportion to K;
+    fp32 gets no allowance for that, or TF32 would pass.
     """
-    in_fp32 = _FP32_ROUNDING * (24 * math.sqrt(problem.K) + problem.K / 2)
+    drift = 0 if problem.dtype == "fp32" else problem.K / 2
+    in_fp32 = _FP32_ROUNDING * (24 * math.sqrt(problem.K) + drift)
     if problem.signature.datatype.element == "fp8":
         in_fp32 += _FP8_ROUNDING * (_FP8_PROMOTED_STEPS + problem.fast_accumulation * problem.K / 32)
     in_output_type = _ULP[problem.signature.out_dtype] / 2 * _LARGEST_PARTIAL_SUM

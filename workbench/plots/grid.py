@@ -78,7 +78,8 @@ def heatmap(
         return [[entry((i, j), cells[i, j]) if (i, j) in cells else None for i in xs] for j in ys]
 
     def label(key: tuple[Any, Any], row: pd.Series) -> str:
-        return "" if pd.isna(row[value]) else _number(row[value]) + " ★" * (key == winner)
+        text = "" if pd.isna(row[value]) else _number(row[value]) + " ★" * (key == winner)
+        return f"<b>{text}</b>" if text and metric.timed and row["stage"] == Stage.FINAL else text
 
     shared = {
         "x": list(map(plain, xs)),
@@ -147,6 +148,11 @@ def _titles(rows: pd.DataFrame, value: str) -> tuple[str, str]:
     title = f"{METRICS[value].label}, {shapes[0] if len(shapes) == 1 else f'{len(shapes)} shapes'}"
     baseline = rows[rows["family"] == BASELINE][value].dropna()
     beside = f". The vendor library: {_number(baseline.iloc[0])}" if len(shapes) == len(baseline) == 1 else ""
+    title += (
+        " (bold: re-timed in the final)"
+        if METRICS[value].timed and (rows["stage"] == Stage.FINAL).any()
+        else ""
+    )
     return title if len(rows) else METRICS[value].label, provenance(rows) + beside
 
 

@@ -7,6 +7,7 @@ import pandas as pd
 
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
+from workbench.results.digest import shape_labels
 
 _UNLIKE = ("device", "arch", "mode", "dtype", "layout", "d_operands")
 """Rows that differ in these do not belong in one maximum."""
@@ -33,7 +34,3 @@ def select_rows(data: Any, filters: Mapping[str, Any], axes: Collection[str] = (
                 f"the rows mix several of {column}; choose with {column}={' or '.join(map(repr, choices))}"
             )
     return rows
-
-
-def shape_labels(rows: pd.DataFrame) -> pd.Series:
-    return rows["M"].astype(str) + "x" + rows["N"].astype(str) + "x" + rows["K"].astype(str)

@@ -21,6 +21,7 @@ def figure(traces: list[Any], title: str, subtitle: str, **layout: Any) -> go.Fi
             "title": {
                 "text": plain(title),
                 "subtitle": {"text": plain(subtitle)},
+                "font": {"size": 15},
                 "x": 0.01,
                 "xanchor": "left",
             },

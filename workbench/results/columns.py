@@ -34,7 +34,7 @@ TRAILING = [
     *["out_dtype", "layout", "d_operands", "fast_accumulation", "name", "weight"],
     *FIGURES,
     *SETTING,
-    *["driver", "compiler", "source_hash", "config", "origin", "run", "time"],
+    *["driver", "compiler", "source_hash", "config", "origin", "run", "last_run", "time"],
 ]
 
 SHARED_KNOBS = ["pipeline", "tile_m", "tile_n", "tile_k", "stages", "split_k"]

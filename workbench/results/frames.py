@@ -2,12 +2,15 @@
 
 import json
 import sqlite3
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from workbench.model.datatypes import DATATYPES
-from workbench.model.reading import BASELINE, Status
+from workbench.model.problem import Problem
+from workbench.model.reading import BASELINE, Stage, Status
 from workbench.results import columns
 
 _READING_COLUMNS = (
@@ -17,6 +20,9 @@ _READING_COLUMNS = (
 _IN_RUN = """id IN (SELECT id FROM readings WHERE run_id = :run UNION ALL
     SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id
     WHERE u.run_id = :run)"""
+_BASELINES = """SELECT r.id, run_id AS run, problem_id, device_id, mode, latency_us AS baseline_us
+    FROM readings r JOIN runs ON runs.id = run_id
+    WHERE status = :ok AND kernel_id IN (SELECT id FROM kernels WHERE family = :family) ORDER BY r.id"""
 
 
 def read_runs(sql: sqlite3.Connection) -> pd.DataFrame:
@@ -46,26 +52,59 @@ def read_readings(sql: sqlite3.Connection, run: int | None, with_samples: bool =
     frame["time"] = _as_time(frame["time"])
     frame["tflops"] = 2e-6 * frame["M"] * frame["N"] * frame["K"] / frame["latency_us"]
     frame["gbps"] = _bytes_moved(frame) / frame["latency_us"] / 1e3
-    frame["speedup"] = frame["baseline_us"] = float("nan")
+    frame["baseline_us"] = _baselines_beside(sql, frame)
+    frame["speedup"] = frame["baseline_us"] / frame["latency_us"]
+    frame["last_run"] = _last_runs(sql, frame) if run is None else run
     if with_samples:
         frame["samples_us"] = frame["samples_us"].map(json.loads)
     return frame[[*columns.LEADING, *knobs, *columns.TRAILING, *(["samples_us"] if with_samples else [])]]
 
 
 def latest(readings: pd.DataFrame) -> pd.DataFrame:
-    """One row a cell: its newest reading, with its speedup over the baseline's."""
+    """One row a cell: the newest reading of the version last used. A problem's finals come first."""
     group = [*columns.SETTING, *columns.PROBLEM]
-    in_order = readings.assign(_problem=readings.groupby(group, sort=False).ngroup())
-    cells = in_order.drop_duplicates(["_problem", "family", "config"], keep="last")
-    baselines = cells[(cells["family"] == BASELINE) & (cells["status"] == Status.OK)]
-    baseline_us = cells["_problem"].map(baselines.groupby("_problem")["latency_us"].min()).astype(float)
-    cells = cells.assign(baseline_us=baseline_us, speedup=baseline_us / cells["latency_us"])
-    cells = cells.sort_values(["M", "N", "K", "_problem", "latency_us", "kernel"], kind="stable")
-    return cells.drop(columns="_problem").reset_index(drop=True)
+    in_order = readings.assign(
+        _problem=readings.groupby(group, sort=False).ngroup(), _screened=readings["stage"] != Stage.FINAL
+    )
+    cell = ["_problem", "family", "config"]
+    versions = in_order.groupby([*cell, "source_hash", "compiler", "driver"], sort=False)
+    in_order["last_run"] = versions["last_run"].transform("max")
+    cells = in_order.sort_values("last_run", kind="stable").drop_duplicates(cell, keep="last")
+    cells = cells.sort_values(["M", "N", "K", "_problem", "_screened", "latency_us", "kernel"], kind="stable")
+    return cells.drop(columns=["_problem", "_screened"]).reset_index(drop=True)
+
+
+def problem_of(row: Mapping[str, Any]) -> Problem:
+    fields = {name: row[name] for name in (*columns.PROBLEM, "name", "weight")}
+    fields["d_operands"] = tuple(filter(None, row["d_operands"].split("+")))
+    return Problem(**fields)
 
 
 def knob_columns(frame: pd.DataFrame) -> list[str]:
     return [name for name in frame.columns if name not in columns.RESERVED]
+
+
+def _baselines_beside(sql: sqlite3.Connection, readings: pd.DataFrame) -> pd.Series:
+    """The baseline's last time in each reading's own run; failing that, its last before the reading.
+
+    A later run's would turn a busier machine into a speedup.
+    """
+    baselines = _query(sql, _BASELINES, family=BASELINE, ok=str(Status.OK))
+    if baselines.empty or readings.empty:
+        return pd.Series(np.nan, readings.index)
+    alike = ["problem_id", "device_id", "mode"]
+    own_run = baselines.drop_duplicates([*alike, "run"], keep="last")
+    beside = readings[[*alike, "run"]].merge(own_run, how="left", on=[*alike, "run"])
+    before = pd.merge_asof(readings[["id", *alike]], baselines, on="id", by=alike)
+    return beside["baseline_us"].fillna(before["baseline_us"]).set_axis(readings.index)
+
+
+def _last_runs(sql: sqlite3.Connection, readings: pd.DataFrame) -> Any:
+    """The last run that made each reading, or resumed from it."""
+    ids, runs = readings["id"].to_numpy(), readings["run"].to_numpy(copy=True)
+    for run, first, last in sql.execute("SELECT run_id, first_id, last_id FROM reused ORDER BY run_id"):
+        runs[ids.searchsorted(first) : ids.searchsorted(last, "right")] = run
+    return runs
 
 
 def _read_problems(sql: sqlite3.Connection, run: int | None) -> pd.DataFrame:

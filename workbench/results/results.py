@@ -14,6 +14,7 @@ from workbench.model.reading import BASELINE, FAILURES, Stage, Status
 from workbench.results import columns, frames
 from workbench.results.csv_file import write_csv
 from workbench.results.database import Database
+from workbench.results.digest import builds, complaints
 from workbench.results.winners import geometric_mean, winners
 
 _SHOWN_ROWS = 20
@@ -34,7 +35,7 @@ class Results:
             if run == "last" and len(self.runs):
                 run = int(self.runs.index.max())
             if run is not None and (isinstance(run, str) or run not in self.runs.index):
-                raise unknown("run", run, [*self.runs.index[-10:], "last"] if len(self.runs) else [])
+                raise unknown("run", run, [f"1 to {self.runs.index.max()}", "last"] if len(self.runs) else [])
             self.run: int | None = run
             self.df: pd.DataFrame = frames.latest(frames.read_readings(sql, run))
         if run is not None:
@@ -50,9 +51,7 @@ class Results:
     def history(self) -> pd.DataFrame:
         """Every reading, superseded ones too, oldest first and with its samples."""
         with closing(Database(self.path, create=False)) as database, database.transaction(write=False) as sql:
-            return frames.read_readings(sql, self.run, with_samples=True).drop(
-                columns=["speedup", "baseline_us"]
-            )
+            return frames.read_readings(sql, self.run, with_samples=True)
 
     @property
     def failures(self) -> pd.DataFrame:
@@ -77,7 +76,7 @@ class Results:
         return len(self.df)
 
     def __repr__(self) -> str:
-        return "\n".join(self._summary())
+        return "\n".join([*self._summary(), *complaints(self.df)])
 
     def _repr_html_(self) -> str:
         text = "<br>".join(map(html.escape, self._summary()))
@@ -86,9 +85,7 @@ class Results:
         tables = [
             best[[*problem, "latency_us", "tflops", "baseline_us", "speedup"]],
             failures[[*problem, "status", "reason"]],
-            self.df[self.df["status"] == Status.COMPILED].drop_duplicates("kernel")[
-                ["kernel", *columns.FIGURES]
-            ],
+            builds(self.df),
         ]
         with pd.option_context("display.max_colwidth", None):
             shown = [

@@ -20,8 +20,9 @@ def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
     ok = _current(cells)
     ok = ok[ok["status"] == Status.OK]
     # Screening only qualifies. Its readings count where a sweep was stopped before its final.
+    # Finals from different runs compare by their speedups, which the machine's state moves less than times.
     ranked = ok.assign(_screening=ok["stage"] != Stage.FINAL).sort_values(
-        ["_screening", "latency_us"], kind="stable"
+        ["_screening", "speedup", "latency_us"], ascending=[True, False, True], kind="stable"
     )
     own = ranked[ranked["family"] != BASELINE].drop_duplicates(_GROUP)
     if with_baseline:
@@ -29,7 +30,7 @@ def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
         baselines = ranked[competes].drop_duplicates(_GROUP)
         rival = own[_GROUP].merge(baselines, on=_GROUP, how="left").set_axis(own.index)
         margin = np.maximum(_LEAST_MARGIN, 2 * np.hypot(uncertainty(own), uncertainty(rival)))
-        too_close = own["latency_us"] * (1 + margin) >= rival["latency_us"]
+        too_close = (own["speedup"] <= 1 + margin) & rival["latency_us"].notna()
         own = pd.concat([own[~too_close], baselines]).drop_duplicates(_GROUP)
     return own.drop(columns="_screening").sort_index().reset_index(drop=True)
 
@@ -46,7 +47,7 @@ def geometric_mean(values: pd.Series) -> float:
 
 def _current(cells: pd.DataFrame) -> pd.DataFrame:
     """Without the rows of a family's earlier source or compiler, whose kernels can no longer be had."""
-    by_time = cells.sort_values(["time", "run"], kind="stable")
+    by_time = cells.sort_values(["last_run", "time"], kind="stable")
     versions = by_time[["source_hash", "compiler"]]
     newest = by_time.groupby([*_GROUP, "family"], sort=False)[list(versions)].transform("last")
     return by_time[(versions == newest).all(axis=1)].sort_index()

@@ -55,19 +55,21 @@ class SweepForm(w.VBox):
             for family in families_for(arch):
                 choices.setdefault(f"{family.name} on {arch.name}", (family.name, arch))
         self.target = target
+        self.note = w.HTML(html.escape(target.note)).add_class("gw-note")
         self.family = w.Dropdown(options=list(choices.items()), description="Family", **_LABELLED)
         self.dtype = w.Dropdown(description="Datatype", **_LABELLED)
         self.preset = w.Dropdown(description="Sweep", **_LABELLED)
         self.shapes = w.Textarea(
-            problems or _STARTER_SUITES[target.arch.kind],
+            _STARTER_SUITES[target.arch.kind],
             description="Shapes",
             placeholder="MxNxK, MxNxK; or a suite, a file, a pasted table",
             rows=2,
             **_LABELLED,
         ).add_class("gw-shapes")
         self._knob_box = w.VBox()
-        super().__init__([self.family, self.dtype, self.shapes, self.preset, self._knob_box])
+        super().__init__([self.note, self.family, self.dtype, self.shapes, self.preset, self._knob_box])
         self._show_family()
+        self.shapes.value = problems or self.shapes.value
         for control in (self.dtype, self.preset, self.shapes):
             control.observe(self._changed, "value")
 
@@ -76,6 +78,7 @@ class SweepForm(w.VBox):
         source, arch = self.family.value
         before = self._describe()
         self.target = choose_target(source, arch.name, compile_only=False)
+        self.note.value = html.escape(self.target.note)
         if self._describe() != before:
             self._show_family()
 
@@ -99,6 +102,8 @@ class SweepForm(w.VBox):
     def _show_family(self) -> None:
         family = self.target.families[0]
         self._building = True
+        if self.shapes.value in _STARTER_SUITES.values():
+            self.shapes.value = _STARTER_SUITES[self.target.arch.kind]
         self.dtype.options = family.dtypes(self.target.arch)
         self.dtype.value = self.dtype.options[0]
         self.preset.options = [

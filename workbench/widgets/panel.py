@@ -58,7 +58,7 @@ class Workbench:
         self._form.family.observe(self._change_family, "value")
 
         style = files("workbench.widgets").joinpath("panel.css").read_text()
-        heading = w.HTML(f"<style>{style}</style>{html.escape(target.note)}").add_class("gw-note")
+        heading = w.HTML(f"<style>{style}</style>", layout={"display": "none"})
         buttons = w.HBox([self._run, self._cancel, self._save])
         left = w.VBox([heading, self._form, self._plan_line, buttons, self._bar, self._status, self._error])
         self._box = w.HBox([left.add_class("gw-left"), self._view.add_class("gw-right")]).add_class(

@@ -2,20 +2,26 @@
 
 import threading
 from collections.abc import Callable, Sequence
+from importlib.resources import files
 from typing import Any
 
+import anywidget
 import ipywidgets as w
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.model.reading import Stage, Status
+from workbench.model.reading import BASELINE, Stage, Status
 from workbench.plots.grid import METRICS, PROBLEM_AXES, axis_choices, default_axes, heatmap
-from workbench.plots.selection import shape_labels
 from workbench.plots.style import category_axis, figure
+from workbench.results.digest import shape_labels
 from workbench.results.results import Results
 
 _COMPACT = {"style": {"description_width": "initial"}, "layout": {"width": "auto"}}
 _PLOT_HEIGHT = 400
+
+
+class _Refit(anywidget.AnyWidget):
+    _esm = files("workbench.widgets").joinpath("refit.js").read_text()
 
 
 class ResultsView(w.VBox):
@@ -36,9 +42,12 @@ class ResultsView(w.VBox):
         )
         self.plot = go.FigureWidget(empty.update_layout(height=_PLOT_HEIGHT, autosize=True))
         self.plot._config |= {"responsive": True, "displaylogo": False, "showSendToCloud": False}
+        self._frame = w.VBox([self.plot, _Refit()], layout={"height": f"{_PLOT_HEIGHT}px"}).add_class(
+            "gw-plot"
+        )
         self.winners = w.HTML().add_class("gw-winners")
         choices = w.HBox([self.shape, self.value, self.y, self.x]).add_class("gw-row")
-        super().__init__([choices, w.VBox([self.plot]).add_class("gw-plot"), self.winners])
+        super().__init__([choices, self._frame, self.winners])
 
     def show(self, results: Results) -> None:
         if results.df.empty:
@@ -55,11 +64,7 @@ class ResultsView(w.VBox):
             shapes = shape_labels(rows).unique()
             self._offering = True
             try:
-                _offer(
-                    self.shape,
-                    [(shape, shape) for shape in shapes],
-                    shape_labels(rows.nsmallest(1, "time")).item(),
-                )
+                _offer(self.shape, [(shape, shape) for shape in shapes], _first_tried(rows))
                 _offer(self.value, [(METRICS[name].label, name) for name in metrics or METRICS], None)
                 _offer(self.y, [(axis, axis) for axis in axes], defaults[0])
                 _offer(self.x, [(axis, axis) for axis in axes], defaults[1])
@@ -81,6 +86,7 @@ class ResultsView(w.VBox):
                     shown.update(trace, overwrite=True)
                 self.plot.layout.update(drawn.layout, height=max(_PLOT_HEIGHT, drawn.layout.height))
                 self.plot.layout.xaxis.visible = self.plot.layout.yaxis.visible = True
+            self._frame.layout.height = f"{max(_PLOT_HEIGHT, drawn.layout.height)}px"
             self.plot._repr_mimebundle_()  # Refreshes the state that a reloaded page starts from.
 
 
@@ -94,6 +100,12 @@ def _offer(dropdown: w.Dropdown, options: Sequence[tuple[str, Any]], default: An
     if wanted is None:
         wanted = dropdown.defaulted_to = values[0] if default is None else default
     dropdown.value = wanted
+
+
+def _first_tried(rows: pd.DataFrame) -> str:
+    """The shape that fills first. Skipped rows are stored before any is measured."""
+    tried = rows[(rows["status"] != Status.SKIPPED) & (rows["family"] != BASELINE)]
+    return shape_labels((tried if len(tried) else rows).nsmallest(1, "time")).item()
 
 
 def _winners_table(best: pd.DataFrame) -> str:

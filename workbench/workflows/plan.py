@@ -83,7 +83,7 @@ def plan_sweep(
     families = target.families
     if target.device is None:
         if idle := [family.name for family in families if not family.builds_ahead]:
-            raise InputError(f"{idle[0]} has nothing to compile ahead: it needs a {target.arch.name} device")
+            raise InputError(f"{idle[0]} is built only as it runs, so it cannot be in a compile-only sweep")
     else:
         families = (*(family for family in families if family.name != BASELINE), builtin_family(BASELINE))
         _check_memory(listed, target)

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from workbench.engine.devices import cpu_device, survey_gpus
 from workbench.engine.worker import call_in_worker
@@ -34,7 +35,13 @@ class Target:
 def choose_target(
     family: FamilySource | Sequence[FamilySource] | None, arch: str | None, compile_only: bool
 ) -> Target:
-    given = [family] if isinstance(family, str | os.PathLike | Family) else list(dict.fromkeys(family or ()))
+    given: list[Any] = (
+        list(dict.fromkeys(family))
+        if isinstance(family, list | tuple)
+        else []
+        if family is None
+        else [family]
+    )
     families = [load_family(source) for source in given]
     names = [family.name for family in families]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -64,6 +71,8 @@ def choose_target(
 def load_family(source: FamilySource) -> Family:
     if isinstance(source, Family):
         return source
+    if not isinstance(source, str | os.PathLike):
+        raise InputError(f"family cannot be {source!r}; accepted: a family's name, or the path of a .py file")
     path = Path(source).expanduser()
     if path.suffix != ".py":
         return builtin_family(str(source))

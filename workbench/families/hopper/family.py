@@ -89,18 +89,21 @@ class HopperFamily(Family):
     def compiler(self, arch: Architecture) -> str:
         return "NVRTC {}.{}".format(*nvrtc.version())
 
-    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
-        geometry = Geometry.of(config, signature)
-        template = jinja2.Template(
+    def instance_source(self, config: Config, signature: Signature) -> str:
+        """The constants and instructions of one kernel, which then includes its pipeline's header."""
+        return jinja2.Template(
             self.sources.text("instance.cu.j2"), trim_blocks=True, keep_trailing_newline=True
-        )
-        source = template.render(
+        ).render(
             name=self.kernel_name(config, signature),
-            g=geometry,
+            g=Geometry.of(config, signature),
             signature=signature,
             input_type=_PTX_TYPES[signature.dtype],
             output_type=_PTX_TYPES[signature.out_dtype],
         )
+
+    def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
+        geometry = Geometry.of(config, signature)
+        source = self.instance_source(config, signature)
 
         def make(folder: Path) -> Figures:
             cubin, log = nvrtc.compile_cubin(source, self.sources.files, _OPTIONS)

@@ -1,0 +1,73 @@
+// Stands in for the instance's own instructions. It is included after the instance's constants.
+int threads_per_cta;
+
+constexpr int kPartElements = kSliceK / 4, kElementBytes = 128 / kSliceK;
+
+inline float widen(Output bits) { return output_values[bits]; }
+
+inline u32 round_to_output(float x) {
+  if (OUTPUT_IS_BF16) return round_to_bf16(x);
+  const u32 sign = std::signbit(x) << 15;
+  const float* positives = output_values;
+  const u32 above = std::lower_bound(positives + 1, positives + 0x7C00, std::fabs(x)) - positives;
+  const float middle = (positives[above - 1] + positives[above]) / 2;
+  return std::isnan(x) ? 0x7FFF : sign | above - (std::fabs(x) < middle || (std::fabs(x) == middle && above % 2));
+}
+
+inline u32 pack(float low, float high) { return round_to_output(low) | round_to_output(high) << 16; }
+
+inline void read_line(float* values, u64 descriptor, int line) {
+  require(descriptor >> 62 == 1, "a descriptor without the 128-byte swizzle");
+  const Shared start = in_cta((descriptor & 0x3FFF) * 16 + line / 8 * (descriptor >> 32 & 0x3FFF) * 16 + line % 8 * 128, self->rank);
+  for (int unit = 0; unit < 2; ++unit) {
+    const unsigned char* bytes = at(swizzled(start + 16 * unit), 16);
+    for (int i = 0; i < 16; i += kElementBytes) *values++ = input_values[kElementBytes == 1 ? bytes[i] : bytes[i] | bytes[i + 1] << 8];
+  }
+}
+
+inline void multiply_rows(Sum (&d)[kCols / 2], const float (&x)[2][kPartElements], u64 y, bool accumulate) {
+  for (int i = 0; i < kCols / 4; ++i) {
+    float column[kPartElements];
+    read_line(column, y, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
+    for (int half = 0; half < 2; ++half) {
+      float sum = 0;
+      for (int k = 0; k < kPartElements; ++k) sum += x[half][k] * column[k];
+      Sum& element = d[i / 2 * 4 + 2 * half + i % 2];
+      element = (accumulate ? element : 0) + Sum(sum);
+    }
+  }
+  __syncwarp();
+}
+
+inline void wgmma(Sum (&d)[kCols / 2], u64 x, u64 y, bool accumulate) {
+  float rows[2][kPartElements];
+  for (int half = 0; half < 2; ++half) read_line(rows[half], x, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half);
+  multiply_rows(d, rows, y, accumulate);
+}
+
+// Register i holds row + 8 * (i % 2), at k = 2 * (lane % 4) + 8 * (i / 2) and the next.
+inline void wgmma(Sum (&d)[kCols / 2], u32 x0, u32 x1, u32 x2, u32 x3, u64 y, bool accumulate) {
+  const int lane = threadIdx.x % 32;
+  const u32 own[] = {x0, x1, x2, x3};
+  memcpy(warp().exchange[lane], own, sizeof own);
+  __syncwarp();
+  float rows[2][kPartElements];
+  for (int half = 0; half < 2; ++half)
+    for (int k = 0; k < 16; ++k)
+      rows[half][k] = bf16_values[warp().exchange[lane / 4 * 4 + k % 8 / 2][k / 8 * 2 + half] >> k % 2 * 16 & 0xFFFF];
+  multiply_rows(d, rows, y, accumulate);
+}
+
+template <class Argument>
+const char* launch(void (*kernel)(Argument), const void* bytes, int size, int grid, int cluster, int threads, int shared) {
+  static Argument argument;
+  if (size != sizeof argument) return "the host and the kernel disagree about the argument's size";
+  memcpy(&argument, bytes, size);
+  threads_per_cta = threads, entry = [kernel] { kernel(argument); };
+  return run_grid(grid, cluster, threads, shared);
+}
+
+#define EXPORT(kernel)                                                                                      \
+  extern "C" const char* launch_##kernel(const void* bytes, int size, int grid, int cluster, int threads, int shared) { \
+    return launch(kernel, bytes, size, grid, cluster, threads, shared);                                     \
+  }

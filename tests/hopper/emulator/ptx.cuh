@@ -1,0 +1,156 @@
+// Stands in for kernels/hopper/ptx.cuh, with each instruction as the PTX manual describes it.
+//
+// A load lands as early as it may, and a store reads as late as it may, so a buffer that is reused too soon
+// shows in the result. wgmma finishes at once, and the memory model is not emulated.
+#pragma once
+#include "machine.hpp"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __grid_constant__
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+#define asm
+#define volatile(...)
+
+using u32 = unsigned;
+using u64 = unsigned long long;
+using Output = unsigned short;
+using Shared = u32;
+using std::max, std::min;
+struct float2 { float x, y; };
+struct uint4 { u32 x, y, z, w; };
+
+struct alignas(64) TensorMap {
+  unsigned char* address;
+  long element_bytes, outer, inner, box_outer, box_inner, unused[10];
+};
+
+template <class T> T __ldg(const T* from) { return *from; }
+inline void prefetch(const void*) {}
+inline void tma_prefetch_map(const TensorMap&) {}
+inline void mbarrier_publish_init() {}
+inline void fence_async_proxy() {}
+template <int> void shrink_registers() {}
+template <int> void grow_registers() {}
+
+// An address has its CTA's rank in the top byte, and starts above the kilobyte that the driver keeps.
+inline Shared in_cta(Shared address, int rank) { return address & 0xFFFFFF | rank << 24; }
+inline Shared shared_memory() { return in_cta(1024, self->rank); }
+
+inline Cta& owner(Shared address) {
+  require(address >> 24 < ctas.size() && ctas[address >> 24].running, "an access to a CTA that is not there");
+  return ctas[address >> 24];
+}
+
+inline unsigned char* at(Shared address, u32 bytes) {
+  const u32 offset = (address & 0xFFFFFF) - 1024;
+  require(offset < owner(address).shared.size() && offset + bytes <= owner(address).shared.size(), "outside shared memory");
+  require(offset % min(bytes, 16u) == 0, "a misaligned access to shared memory");
+  return &owner(address).shared[offset];
+}
+
+inline Shared swizzled(Shared address) { return address ^ (address >> 7 & 7) << 4; }
+
+inline Warp& warp() { return ctas[self->rank].warps[self->thread / 32]; }
+inline void __syncwarp() { arrive(warp().barrier, 32, true); }
+inline int warpgroup_index() { return threadIdx.x / 128; }
+inline bool elect_one() { return threadIdx.x % 32 == 0; }
+inline void barrier_sync(int id, int threads) { arrive(ctas[self->rank].named[id], threads, true); }
+inline void barrier_arrive(int id, int threads) { arrive(ctas[self->rank].named[id], threads, false); }
+extern int threads_per_cta;
+inline void __syncthreads() { barrier_sync(0, threads_per_cta); }
+inline void cluster_sync() { arrive(cluster_barrier, ctas.size() * threads_per_cta, true); }
+
+inline void count(Shared address, int arrivals, int bytes) {
+  require(owner(address).mbarriers.count(address), "an mbarrier was used before its init");
+  MemoryBarrier& barrier = owner(address).mbarriers[address];
+  barrier.pending -= arrivals, barrier.bytes += bytes;
+  require(barrier.pending >= 0, "too many arrivals on an mbarrier");
+  if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.expected, barrier.phase ^= 1;
+}
+
+inline void mbarrier_init(Shared barrier, int arrivals) { at(barrier, 8), owner(barrier).mbarriers[barrier] = {arrivals, arrivals}; }
+inline void mbarrier_arrive(Shared barrier) { count(barrier, 1, 0); }
+inline void mbarrier_arrive_remote(Shared barrier) { count(barrier, 1, 0); }
+inline void mbarrier_arrive_expecting(Shared barrier, int bytes) { count(barrier, 1, bytes); }
+inline void mbarrier_wait(Shared address, u32 phase) {
+  wait_until([barrier = &owner(address).mbarriers.at(address), phase] { return barrier->phase != phase; });
+}
+
+// Calls visit(shared bytes, global bytes or null, how many) for each element of a box.
+template <class Visit>
+int for_box(Shared base, const TensorMap& map, int inner, int outer, Visit visit) {
+  const int width = map.box_inner * map.element_bytes;
+  require(map.address && base % (width == 128 ? 1024 : 128) == 0, "TMA with no map, or a misaligned box");
+  for (long i = 0; i < map.box_outer; ++i)
+    for (long j = 0; j < map.box_inner; ++j) {
+      const Shared place = base + i * width + j * map.element_bytes;
+      const bool inside = outer + i < map.outer && inner + j < map.inner;
+      visit(at(width == 128 ? swizzled(place) : place, map.element_bytes),
+            inside ? map.address + ((outer + i) * map.inner + inner + j) * map.element_bytes : nullptr, map.element_bytes);
+    }
+  return map.box_outer * width;
+}
+
+inline void tma_load(Shared to, const TensorMap& map, int inner, int outer, Shared barrier) {
+  count(barrier, 0, -for_box(to, map, inner, outer, [](void* shared, void* global, int bytes) {
+    global ? memcpy(shared, global, bytes) : memset(shared, 0, bytes);
+  }));
+}
+
+inline void tma_multicast(Shared to, const TensorMap& map, int inner, int outer, Shared barrier, unsigned short ranks) {
+  for (int rank = 0; rank < 16; ++rank)
+    if (ranks >> rank & 1) tma_load(in_cta(to, rank), map, inner, outer, in_cta(barrier, rank));
+}
+
+inline void bulk_load(Shared to, const void* from, int bytes, Shared barrier) {
+  require((bytes | u64(from)) % 16 == 0, "a misaligned bulk copy");
+  memcpy(at(to, bytes), from, bytes), count(barrier, 0, -bytes);
+}
+
+inline void tma_store(const TensorMap& map, int inner, int outer, Shared from) {
+  self->stores.push_back([=, &map] {
+    for_box(from, map, inner, outer, [](void* shared, void* global, int bytes) { if (global) memcpy(global, shared, bytes); });
+  });
+}
+
+template <int kPending>
+void tma_wait_for_reads() {
+  for (; self->stores.size() > kPending; self->stores.pop_front()) self->stores.front()();
+}
+
+template <bool kTranspose, class... Registers>
+void store_matrices(Shared row, Registers... registers) {
+  const int lane = threadIdx.x % 32;
+  const u32 own[] = {registers...};
+  warp().exchange[lane][0] = row;
+  __syncwarp();
+  for (u32 matrix = 0; matrix < sizeof...(registers); ++matrix)
+    for (int half = 0; half < 2; ++half) {
+      const int i = lane / 4, j = lane % 4 * 2 + half;
+      const Output element = own[matrix] >> 16 * half;
+      memcpy(at(warp().exchange[8 * matrix + (kTranspose ? j : i)][0], 16) + 2 * (kTranspose ? i : j), &element, 2);
+    }
+  __syncwarp();
+}
+
+inline void send(Shared to, const u32* words, Shared barrier) { memcpy(at(to, 16), words, 16), count(barrier, 0, -16); }
+inline void load_shared(u32* words, Shared from) { memcpy(words, at(from, 16), 16); }
+inline u32 load_shared_u16(Shared from) { return *reinterpret_cast<Output*>(at(from, 2)); }
+
+// The test fills these in from ml_dtypes: each code's value.
+extern "C" { float bf16_values[65536], input_values[65536], output_values[65536], fp8_values[256]; }
+
+inline u32 round_to_bf16(float x) {
+  u32 bits;
+  memcpy(&bits, &x, 4);
+  return std::isnan(x) ? 0x7FFF : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+inline u32 multiply_pairs(u32 a, u32 b) {
+  return round_to_bf16(bf16_values[a & 0xFFFF] * bf16_values[b & 0xFFFF]) | round_to_bf16(bf16_values[a >> 16] * bf16_values[b >> 16]) << 16;
+}
+
+inline u32 widen_fp8_pair(unsigned short two) { return round_to_bf16(fp8_values[two & 0xFF]) | round_to_bf16(fp8_values[two >> 8]) << 16; }
