@@ -23,7 +23,7 @@ def test_run_fills_the_heatmap_and_the_winners_can_be_saved(lab):
     shown = lab.heatmap_values()
     assert len(shown) == 9
     assert min(shown) > 0
-    assert page.locator(".gw-plot .xtick").all_text_contents() == ["64", "256", "1024"]
+    assert page.locator(".gw-plot .xtick text").all_text_contents() == ["64", "256", "1024"]
     box = page.query_selector(".gw-plot")
     page.wait_for_function("box => box.querySelector('svg').clientWidth <= box.clientWidth", arg=box)
     assert "measured on CPU" in page.text_content(".gw-plot .gtitle-subtitle")
