@@ -1,7 +1,8 @@
-"""out[M,N] = a[M,K] @ b[N,K].T, accumulated in fp32 and rounded once.
+"""out[M,N] = a[M,K] @ b[N,K].T, accumulated in fp32 (int32 for int8) and rounded once.
 
 A build copies this file with other values for the constants below. To swap the operands, the host passes
-B as `a` and A as `b`, and sets OUT_TRANSPOSED.
+B as `a` and A as `b`, each with its scales, and sets OUT_TRANSPOSED. K, TILE_K and SCALE_K count stored
+elements, so for FP4 they count pairs.
 
 Triton's tensors have power-of-two sizes, so a tile of 192 columns is two pieces, TILE_N = 128 and
 REST_N = 64, with an accumulator each. A TMA descriptor has one box size: hence `b_rest` and `out_rest`.
@@ -9,6 +10,8 @@ REST_N = 64, with an accumulator each. A TMA descriptor has one box size: hence 
 
 import triton
 import triton.language as tl
+from epilogue import add_d_operands, scale_lines
+from quantized import block_scales, converted_dot, mx_scales, widen_e4m3
 
 PIPELINE = tl.constexpr("plain")
 TILE_M = tl.constexpr(128)
@@ -26,13 +29,25 @@ TMA_LOADS = tl.constexpr(False)
 TMA_STORES = tl.constexpr(False)
 WRAP_ROWS = tl.constexpr(False)
 RELEASING_THREADS = tl.constexpr(0)
+INTEGER_SUMS = tl.constexpr(False)
+DECODE = tl.constexpr(False)
+PROMOTE = tl.constexpr(False)
+SCALING = tl.constexpr("")
+SCALE_K = tl.constexpr(0)
+SCALE_ALIGNMENT = tl.constexpr(1)
+A_SCALE_ROWS = tl.constexpr(1)
+B_SCALE_ROWS = tl.constexpr(1)
+MX_FORMAT = tl.constexpr("e4m3")
 
 
 @triton.jit
-def gemm(a, b, b_rest, out, out_rest, partials, arrivals, M, N, K, a_stride, b_stride, out_stride):
+def gemm(
+    a, b, b_rest, out, out_rest, partials, arrivals, M, N, K, a_stride, b_stride, out_stride,
+    a_scale=None, b_scale=None, bias=None, row_bias=None, residual=None, residual_stride=None,
+):  # fmt: skip
     tl.assume(K > 0)
-    inputs = (a, b, b_rest, a_stride, b_stride)
-    output = (out_stride, M, N)
+    inputs = (a, b, b_rest, a_stride, b_stride, a_scale, b_scale)
+    output = (out_stride, M, N, a_scale, b_scale, bias, row_bias, residual, residual_stride)
     tiles = count(M, TILE_M) * count(N, TILE_N + REST_N)
     steps = count(K, TILE_K)
 
@@ -94,8 +109,8 @@ def corner(tile, M, N):
 @triton.jit
 def multiply(inputs, m, n, first, end, M, N, K):
     """The tile's two accumulators over the K steps from `first` up to `end`."""
-    acc = tl.zeros((TILE_M, TILE_N), tl.float32)
-    rest = tl.zeros((TILE_M, REST_N if REST_N else 1), tl.float32)
+    acc = tl.zeros((TILE_M, TILE_N), tl.int32 if INTEGER_SUMS else tl.float32)
+    rest = tl.zeros((TILE_M, REST_N if REST_N else 1), acc.dtype)
     if TMA_LOADS:
         # TMA reads zeros beyond K, so a part with no step can take one there. Around a loop that may not
         # run, ptxas makes each wgmma wait for the one before.
@@ -113,15 +128,51 @@ def multiply(inputs, m, n, first, end, M, N, K):
 
 @triton.jit
 def accumulate(inputs, acc, rest, m, n, k, M, N, K, TAIL: tl.constexpr):
-    a, b, b_rest, a_stride, b_stride = inputs
+    a, b, b_rest, a_stride, b_stride = inputs[:5]
     left = load(a, a_stride, m, k, M, K, TILE_M, 1, A_K_MAJOR, TAIL)
     right = load(b, b_stride, n, k, N, K, TILE_N, 0, B_K_MAJOR, TAIL)
     if REST_N:
         right_rest = load(b_rest, b_stride, n + TILE_N, k, N, K, REST_N, 0, B_K_MAJOR, TAIL)
-    acc = tl.dot(left, right, acc, input_precision="ieee")
+    left_scales = load_scales(inputs[5], m, k, M, K, TILE_M, A_SCALE_ROWS, TAIL)
+    right_scales = load_scales(inputs[6], n, k, N, K, TILE_N, B_SCALE_ROWS, TAIL)
     if REST_N:
-        rest = tl.dot(left, right_rest, rest, input_precision="ieee")
+        rest_scales = load_scales(inputs[6], n + TILE_N, k, N, K, REST_N, B_SCALE_ROWS, TAIL)
+    acc = add_product(acc, left, right, left_scales, right_scales)
+    if REST_N:
+        rest = add_product(rest, left, right_rest, left_scales, rest_scales)
     return acc, rest
+
+
+@triton.jit
+def add_product(acc, left, right, left_scales, right_scales):
+    if SCALING == "mx" and DECODE:
+        acc = converted_dot(left, left_scales, right, right_scales, acc, MX_FORMAT == "e2m1")
+    elif SCALING == "mx":
+        acc = tl.dot_scaled(left, left_scales, MX_FORMAT, right, right_scales, MX_FORMAT, acc)
+    elif SCALING == "block":
+        acc += tl.dot(left, right) * (left_scales[:, None] * right_scales[None, :])
+    elif PROMOTE:
+        # The limit keeps Triton from folding this sum back into the instruction.
+        acc += tl.dot(left, right, max_num_imprecise_acc=TILE_K)
+    else:
+        acc = tl.dot(left, right, acc, input_precision="ieee", out_dtype=acc.dtype)
+    return acc
+
+
+@triton.jit
+def load_scales(scales, row, k, size, K, ROWS: tl.constexpr, SHARING: tl.constexpr, TAIL: tl.constexpr):
+    """Those that apply to one K step. A scale for a whole line waits for the epilogue."""
+    found = 0
+    if SCALING == "mx":
+        blocks = tl.multiple_of(K // SCALE_K, SCALE_ALIGNMENT)
+        BLOCKS: tl.constexpr = TILE_K // SCALE_K
+        found = mx_scales(scales, row, size, k // TILE_K * BLOCKS, blocks, ROWS, BLOCKS, TAIL or TMA_LOADS)
+    elif SCALING == "block":
+        blocks = count(K, SCALE_K)
+        block = tl.minimum(k // SCALE_K, blocks - 1)  # With TMA, a step can lie beyond K.
+        # A tile in two pieces can start anywhere in a block.
+        found = block_scales(scales, row, size, block, blocks, ROWS, SHARING, REST_N == 0)
+    return found
 
 
 @triton.jit
@@ -151,6 +202,8 @@ def load(
             tile = tl.load(pointers)
         else:
             tile = tl.load(pointers, rows < size, other=0.0)
+    if DECODE and SCALING != "mx":
+        tile = widen_e4m3(tile)
     return tile
 
 
@@ -178,13 +231,18 @@ def store_subtiles(out, output, acc, m, n, PARTS: tl.constexpr):
 @triton.jit
 def store(out, output, sums, row, column):
     """The epilogue. Its rows and columns are those of the caller's matrix, swapped or not."""
-    stride, M, N = output
+    stride, M, N = output[:3]
+    height, width = (N, M) if OUT_TRANSPOSED else (M, N)
+    if SCALING == "line":
+        row_scale, column_scale = (output[4], output[3]) if OUT_TRANSPOSED else (output[3], output[4])
+        sums = scale_lines(sums, row_scale, column_scale, row, column, height, width)
+    sums = add_d_operands(sums, output[5], output[6], output[7], output[8], row, column, height, width)
     if TMA_STORES:
         out.store([row, column], sums.to(out.dtype))
     else:
         rows = row + tl.arange(0, sums.shape[0])[:, None]
         columns = column + tl.arange(0, sums.shape[1])[None, :]
-        inside = (rows < (N if OUT_TRANSPOSED else M)) & (columns < (M if OUT_TRANSPOSED else N))
+        inside = (rows < height) & (columns < width)
         tl.store(out + (rows.to(tl.int64) * stride + columns), sums.to(out.dtype.element_ty), inside)
 
 

@@ -17,15 +17,16 @@ from workbench.families.expansion import expand
 from workbench.families.triton import launch
 from workbench.families.triton.family import TritonFamily
 from workbench.families.triton.instance import Instance
+from workbench.families.triton.matrices import matrices
 from workbench.formats.sweep_file import parse_space
 from workbench.model.architecture import architecture
 from workbench.model.problem import Problem
-from workbench.numerics.operands import Operands
+from workbench.numerics.arrays import TorchArrays
+from workbench.numerics.inputs import as_operands, draw_inputs
 from workbench.toolchains import triton_compiler
 from workbench.toolchains.triton_binary import Description, parameter_bytes
 from workbench.toolchains.triton_driver import DriverError, Matrix
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 STREAM, PROCESSORS = 0x7F12_3456_7800, 2
 seen = SimpleNamespace()
 
@@ -66,7 +67,7 @@ def launch_through_triton(instance, operands, workgroups):
     sys.setdlopenflags(os.RTLD_LAZY)  # The stub has only the functions that get called.
     triton.runtime.driver.set_active(SimpleNamespace(utils=CudaUtils()))
     tensors = {tensor.data_ptr(): tensor for tensor in (operands.a, operands.b, operands.out)}
-    arguments = instance.arguments(operands.problem, *launch.matrices(instance, operands))
+    arguments = instance.arguments(operands.problem, matrices(instance.arch, instance.signature, operands))
     for name, value in arguments.items():
         if tile := instance.tiles().get(name):
             shape, strides = [value.rows, value.columns], [value.stride, 1]
@@ -75,7 +76,7 @@ def launch_through_triton(instance, operands, workgroups):
             arguments[name] = value.address
     arguments |= {name: buffer.data_ptr() for name, buffer in seen.workspace[1].items()}
     kernel = seen.describe[0][0]
-    hooks, values = (None, None, None), [arguments.get(name, 0) for name in instance.types()]
+    hooks, values = (None, None, None), [arguments.get(name, 0) for name in kernel.src.signature]
     launcher = CudaLauncher(kernel.src, kernel.metadata)
     launcher(workgroups, 1, 1, STREAM, 0, kernel.packed_metadata, *hooks, *values)
 
@@ -83,8 +84,8 @@ def launch_through_triton(instance, operands, workgroups):
 def run(case, folder):
     family, arch = TritonFamily(), architecture(case["arch"])
     stub = ctypes.CDLL(folder / ("libamdhip64.so.7" if arch.vendor == "amd" else "libcuda.so.1"))
-    problem = Problem(*case["shape"], case["dtype"], case["layout"])
-    signature, dtype = family.signature(problem), DTYPES[problem.dtype]
+    problem = Problem(*case["shape"], case["dtype"], case["layout"], d_operands=case["d_operands"])
+    signature, arrays = family.signature(problem), TorchArrays("cpu")
     ((config, reason),) = expand(family, parse_space(case["config"]), arch, signature)
     assert reason is None, reason
     artifact = family.build(config, arch, signature)
@@ -94,17 +95,17 @@ def run(case, folder):
     (ctypes.c_int * 64).in_dll(stub, "parameter_bytes")[: len(sizes)] = sizes
     ctypes.c_int.in_dll(stub, "parameter_count").value = len(sizes)
 
-    a, b = torch.empty(problem.M, problem.K, dtype=dtype), torch.empty(problem.N, problem.K, dtype=dtype)
-    a = a if problem.layout[0] == "r" else a.T.contiguous().T
-    b = b if problem.layout[1] == "c" else b.T.contiguous().T
-    operands = Operands(problem, a, b, torch.empty(problem.M, problem.N, dtype=dtype))
+    out = arrays.empty((problem.M, problem.N), signature.out_dtype)
+    operands = as_operands(problem, draw_inputs(problem, arrays, arch.fp8), out)
     loads = ctypes.c_uint64.in_dll(stub, "loads")
     loads.value = 0
     launches = [family.bind(artifact, operands) for _ in range(3)]
     launches[-1]()
     report = {"ours": last_launch(stub), "loads": loads.value, "figures": artifact.figures}
     report |= {name: ctypes.c_uint64.in_dll(stub, name).value for name in ("image_head", "shared_limit")}
-    report["addresses"] = [tensor.data_ptr() for tensor in (a, b, operands.out, *seen.workspace[1].values())]
+    report["addresses"] = [
+        tensor.data_ptr() for tensor in (operands.a, operands.b, out, *seen.workspace[1].values())
+    ]
     if case["compare"]:
         launch_through_triton(Instance.of(config, arch, signature), operands, report["ours"]["shape"][0])
         report["tritons"] = last_launch(stub)

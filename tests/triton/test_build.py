@@ -32,7 +32,9 @@ def build(arch, dtype="bf16", layout="rcr", shape=(1024, 1024, 1024), family=FAM
 
 def edited(old, new):
     family = TritonFamily()
-    family.sources = Sources({"gemm.py": family.sources.text("gemm.py").replace(old, new).encode()})
+    family.sources = Sources(
+        {**family.sources.files, "gemm.py": family.sources.text("gemm.py").replace(old, new).encode()}
+    )
     return family
 
 
@@ -106,7 +108,7 @@ def test_a_second_build_comes_from_the_cache(monkeypatch):
 
 def test_a_build_compiles_the_snapshot_and_reports_its_errors_in_one_line():
     with pytest.raises(CompileError, match="no_such_function") as raised:
-        build("sm_90", family=edited("tl.dot(left, right,", "no_such_function(left, right,"))
+        build("sm_90", family=edited("tl.dot(left, right, acc", "no_such_function(left, right, acc"))
     assert "\n" not in str(raised.value)
 
 

@@ -17,9 +17,12 @@ from workbench.families.expansion import expand
 from workbench.families.triton import launch
 from workbench.families.triton.family import TritonFamily
 from workbench.families.triton.instance import Instance
+from workbench.families.triton.matrices import matrices
 from workbench.formats.sweep_file import parse_space
 from workbench.model.architecture import architecture
 from workbench.model.problem import Problem
+from workbench.numerics.arrays import TorchArrays
+from workbench.numerics.inputs import as_operands, draw_inputs
 from workbench.numerics.operands import Operands
 from workbench.toolchains.triton_binary import Description
 
@@ -27,7 +30,7 @@ HERE = Path(__file__).parent
 HAS_PYTHON_HEADERS = Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
-def case(arch, dtype, layout, shape, pipeline, tile_m, tile_n, **knobs):
+def case(arch, dtype, layout, shape, pipeline, tile_m, tile_n, d_operands=(), **knobs):
     config = {"pipeline": pipeline, "tile_m": tile_m, "tile_n": tile_n, "tile_k": 64} | knobs
     compare = arch.startswith("sm_") and HAS_PYTHON_HEADERS
     return {
@@ -35,6 +38,7 @@ def case(arch, dtype, layout, shape, pipeline, tile_m, tile_n, **knobs):
         "dtype": dtype,
         "layout": layout,
         "shape": shape,
+        "d_operands": d_operands,
         "config": config,
         "compare": compare,
     }
@@ -47,6 +51,9 @@ NVIDIA = {
     "swapped": case("sm_90", "fp16", "crr", (96, 208, 80), "plain", 48, 64, tma=True),
     "splitk": case("sm_90", "fp32", "rrr", (33, 48, 400), "splitk", 16, 32, split_k=3, tma=True, stages=2),
     "pointers": case("sm_80", "bf16", "ccr", (70, 53, 75), "plain", 32, 32),
+    "fp8": case("sm_90", "fp8", "rcr", (40, 80, 96), "persistent", 16, 64, ("bias", "residual")),
+    "int8": case("sm_90", "int8", "rcr", (40, 80, 96), "splitk", 64, 16, ("row_bias",), tma=True),
+    "mxfp4": case("sm_90", "mxfp4", "rcr", (40, 80, 96), "plain", 16, 64, tma=True),
 }
 CASES = NVIDIA | {"amd": case("gfx942", "fp16", "rrr", (70, 53, 75), "splitk", 32, 32, split_k=2)}
 
@@ -113,6 +120,10 @@ def test_a_refused_launch_raises_the_drivers_error(reports):
     assert reports["amd"]["refusal"] == "hipModuleLaunchKernel failed with hipErrorFromTheStub"
 
 
+def matrices_of(operands, arch="sm_90"):
+    return matrices(architecture(arch), TritonFamily().signature(operands.problem), operands)
+
+
 def instance_for(problem):
     family, arch = TritonFamily(), architecture("sm_90")
     config, _ = next(expand(family, parse_space({"pipeline": "plain"}), arch, family.signature(problem)))
@@ -132,8 +143,35 @@ def test_operands_that_break_the_builds_assumptions_are_refused(spoil, message):
     torch = pytest.importorskip("torch")
     problem, whole = Problem(32, 32, 32, "fp16"), torch.zeros(64, 64, dtype=torch.float16)
     with pytest.raises(UnsupportedError, match=message):
-        launch.matrices(
-            instance_for(problem), Operands(problem, spoil(whole), whole[:32, :32], whole[32:, :32])
+        matrices_of(Operands(problem, spoil(whole), whole[:32, :32], whole[32:, :32]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "name", "spoil", "message"),
+    [
+        ("fp8", "a_scale", lambda x: None, "a_scale is missing"),
+        ("fp8", "bias", lambda x: x.float(), "bias is torch.float32"),
+        ("int8", "b_scale", lambda x: x[:1].expand(32), "b_scale is not contiguous"),
+        ("int8", "residual", lambda x: x.T, "residual is not contiguous along N"),
+        ("fp8_block", "b_scale", lambda x: x.repeat(32, 1), r"not torch.float32 \(1, 2\)"),
+        ("mxfp4", "a", lambda x: x.repeat(1, 2), r"not torch.uint8 \(32, 128\)"),
+        ("mxfp8", "a_scale", lambda x: x.repeat(2, 1)[1:33], "a_scale's address"),
+    ],
+)
+def test_scales_and_d_operands_that_the_kernel_would_misread_are_refused(dtype, name, spoil, message):
+    pytest.importorskip("torch")
+    problem, arrays = Problem(32, 32, 256, dtype, d_operands=("bias", "residual")), TorchArrays("cpu")
+    stored, out = draw_inputs(problem, arrays), arrays.empty((32, 32), problem.out_dtype)
+    with pytest.raises(UnsupportedError, match=message):
+        matrices_of(as_operands(problem, stored | {name: spoil(stored[name])}, out))
+
+
+def test_gfx942_refuses_ocp_fp8():
+    pytest.importorskip("torch")
+    problem, arrays = Problem(32, 32, 32, "fp8"), TorchArrays("cpu")
+    with pytest.raises(UnsupportedError, match=r"not torch\.float8_e4m3fnuz"):
+        matrices_of(
+            as_operands(problem, draw_inputs(problem, arrays), arrays.empty((32, 32), "bf16")), "gfx942"
         )
 
 
@@ -141,7 +179,7 @@ def test_the_stride_of_a_single_row_does_not_matter():
     torch = pytest.importorskip("torch")
     problem, b = Problem(1, 32, 32, "fp16"), torch.zeros(32, 32, dtype=torch.float16)
     row = torch.zeros(32, 1, dtype=torch.float16).T
-    assert launch.matrices(instance_for(problem), Operands(problem, row, b, row))[0].stride == 32
+    assert matrices_of(Operands(problem, row, b, row))["a"].stride == 32
 
 
 @pytest.mark.parametrize(

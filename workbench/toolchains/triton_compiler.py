@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from workbench.model.architecture import Architecture
 from workbench.model.errors import ToolchainError, one_line
@@ -20,7 +21,7 @@ from workbench.toolchains.cache import CompileError, Figures
 from workbench.toolchains.command import diagnosis
 from workbench.toolchains.nvrtc import ptxas_figures
 from workbench.toolchains.sass import disassemble_cubin
-from workbench.toolchains.triton_binary import ASSEMBLY, BINARY, describe
+from workbench.toolchains.triton_binary import ASSEMBLY, BINARY, describe, parameter_bytes
 
 _OLDEST = (3, 6)
 _DISTRIBUTIONS = ("triton", "triton-rocm", "pytorch-triton", "pytorch-triton-rocm")
@@ -28,6 +29,8 @@ _CHANGES_THE_CODE = re.compile(
     r"TRITON_(PTXAS.*|HIP_.*|DEBUG|DEFAULT_FP_FUSION|ENABLE_ASAN)|AMDGCN_(USE|SCALARIZE).*"
     r"|DISABLE_(LLVM_OPT|MMA_V\d|PTXAS_OPT)|PTXAS_OPTIONS"
 )
+_GFX125_PRELOADED_BYTES = 96
+"""With more, LLVM fills all 32 user SGPRs, and its own assembler then refuses the kernel."""
 _AMD_FIGURES = {"registers": "vgpr_count", "spill_bytes": "private_segment_fixed_size"}
 
 
@@ -41,7 +44,7 @@ def compiler_version() -> str:
 
 def uses_matrix_instructions(arch: Architecture, dtype: str) -> bool:
     """Whether `tl.dot` becomes any. Triton 3.6 leaves gfx1250's dense WMMAs unused."""
-    if "gfx125" not in arch.instructions:
+    if "gfx125" not in arch.instructions or dtype.startswith("mx"):
         return bool(matrix_instructions(arch, dtype))
     try:
         return _release(_installed_version()) > _OLDEST
@@ -74,19 +77,22 @@ def compile_kernel(
     options: Mapping[str, Any],
     arch: Architecture,
 ) -> Figures:
-    """Leaves the binary and its description beside `source`. The `aligned` arguments are multiples of 16."""
+    """Leaves the binary and its description beside `source`.
+
+    The `aligned` arguments are multiples of 16. Those with no type are None, and no parameter of the binary.
+    """
     log = io.StringIO()
     with _fresh_settings(), contextlib.redirect_stdout(log):
         triton = _warmed_up()
         started = time.perf_counter()
-        hints = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(types) if name in aligned}
         target = ("hip", arch.name) if arch.vendor == "amd" else ("cuda", int(arch.name.removeprefix("sm_")))
         try:
-            kernel = triton.compile(
-                triton.compiler.ASTSource(load_kernel(source, entry), dict(types), attrs=hints),
-                target=triton.backends.compiler.GPUTarget(*target, arch.wave_size),
-                options=dict(options),
-            )
+            with _preloading_within_limits(types, arch):
+                kernel = triton.compile(
+                    _specialised(triton, load_kernel(source, entry), types, aligned),
+                    target=triton.backends.compiler.GPUTarget(*target, arch.wave_size),
+                    options=dict(options),
+                )
         except OSError:
             raise
         except Exception as error:  # The front end, MLIR and ptxas each raise their own kind.
@@ -101,6 +107,24 @@ def compile_kernel(
         return figures | ptxas_figures(log.getvalue())
     found = {name: re.search(rf"\.{key}:\s+(\d+)", assembly) for name, key in _AMD_FIGURES.items()}
     return figures | {name: int(match[1]) for name, match in found.items() if match}
+
+
+def _specialised(triton: Any, function: Any, types: Mapping[str, str], aligned: Collection[str]) -> Any:
+    names = function.arg_names
+    if [name for name in names if name in types] != list(types):
+        raise CompileError(f"the kernel has to take {', '.join(types)}, in that order")
+    hints = {(names.index(name),): [["tt.divisibility", 16]] for name in types if name in aligned}
+    absent = {name: None for name in names if name not in types}
+    signature = {name: types.get(name, "constexpr") for name in names}
+    return triton.compiler.ASTSource(function, signature, absent, hints)
+
+
+def _preloading_within_limits(types: Mapping[str, str], arch: Architecture) -> Any:
+    """Triton asks for every argument to be preloaded into SGPRs. Without that they are read from memory."""
+    nbytes = sum(size for name in types.values() for size in parameter_bytes(name))
+    if "gfx125" not in arch.instructions or nbytes <= _GFX125_PRELOADED_BYTES:
+        return contextlib.nullcontext()
+    return mock.patch("triton._C.libtriton.amd.set_all_fn_arg_inreg", lambda function: None, create=True)
 
 
 def disassembly(folder: Path, arch: Architecture) -> str:

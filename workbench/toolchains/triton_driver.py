@@ -18,7 +18,9 @@ _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
 _PREFER_SHARED = 1  # CUfunc_cache
 _SHARED_BYTES_UNASKED = 48 * 1024
 _L2_PROMOTION_128_BYTES = 2
-_TENSOR_MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)}
+_TENSOR_MAP_TYPES = {"fp16": (6, 2), "fp32": (7, 4), "bf16": (9, 2)} | dict.fromkeys(
+    ("u8", "i8", "fp8e4nv"), (0, 1)
+)
 """CUtensorMapDataType and bytes, by Triton's name."""
 
 

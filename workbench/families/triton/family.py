@@ -6,12 +6,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from workbench.families.base import Artifact, Family, Launch
-from workbench.families.triton import launch, rules
+from workbench.families.triton import arithmetic, launch, rules
 from workbench.families.triton.instance import ENTRY, Instance
-from workbench.families.triton.plan import ALIGNMENT, AUTO, contiguous_dims, make_plan
+from workbench.families.triton.plan import (
+    ALIGNMENT,
+    AUTO,
+    SCALE_ALIGNMENT,
+    SCALE_ROWS,
+    contiguous_dims,
+    make_plan,
+)
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config, Knob
 from workbench.model.constraints import ShapeConstraint
+from workbench.model.datatypes import MX_BLOCK, datatype
 from workbench.model.paths import bundled
 from workbench.model.problem import LAYOUTS, MAX_SIZE, Problem, Signature
 from workbench.numerics.operands import Operands
@@ -19,6 +27,7 @@ from workbench.toolchains import triton_compiler
 from workbench.toolchains.cache import Figures, cached_build
 from workbench.toolchains.sources import Sources
 
+_DTYPES = ("bf16", "fp16", "fp32", "fp8", "int8", "fp8_block", "mxfp8", "mxfp4")
 _KNOBS = (
     Knob("pipeline", rules.PIPELINES, help="How workgroups divide the tiles"),
     Knob("tile_m", (64, 128), rules.TILES, "Rows of C in a tile"),
@@ -35,6 +44,7 @@ _KNOBS = (
     Knob("subtiles", (1,), rules.SUBTILES, "Parts in which a tile is stored"),
     Knob("group_m", (8,), (1, 4, 8, 16, 32), "Rows of tiles that are in flight together"),
 )
+_QUANTIZED_TILE_K = Knob("tile_k", (128,), rules.TILE_KS[1:], "Elements of K in a step")
 _TMA_KNOB = Knob("tma", (AUTO,), (AUTO, False, True), "Move aligned operands by TMA; auto does in persistent")
 _AMD_KNOBS = (
     Knob("matrix_instr_nonkdim", (0,), rules.NONKDIMS, "M and N of the instruction; 0 lets Triton pick", 0),
@@ -57,10 +67,13 @@ class TritonFamily(Family):
         super().__init__(Sources.of_folder(bundled("kernels", "triton")))
 
     def dtypes(self, arch: Architecture) -> tuple[str, ...]:
-        return ("bf16", "fp16", "fp32") if arch.kind == "gpu" and arch.wave_size else ()
+        return _DTYPES if arch.kind == "gpu" and arch.wave_size else ()
 
     def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
-        return _KNOBS + (_AMD_KNOBS if arch.vendor == "amd" else (_TMA_KNOB,) if arch.tma else ())
+        knobs = _KNOBS
+        if datatype(dtype).scaling:
+            knobs = tuple(_QUANTIZED_TILE_K if knob.name == "tile_k" else knob for knob in knobs)
+        return knobs + (_AMD_KNOBS if arch.vendor == "amd" else (_TMA_KNOB,) if arch.tma else ())
 
     def kernel_name(self, config: Config, signature: Signature) -> str:
         tile = "x".join(str(config[f"tile_{dim}"]) for dim in "mnk")
@@ -77,7 +90,17 @@ class TritonFamily(Family):
         """Only a contiguous dimension's alignment changes the code, so in rcr every M shares one build."""
         dims = [dim for dim in "MNK" if dim in contiguous_dims(problem.layout)]
         aligned = "".join(dim for dim in dims if getattr(problem, dim) % ALIGNMENT == 0)
+        if problem.signature.datatype.scaling == "mx" and problem.K % (SCALE_ALIGNMENT * MX_BLOCK) == 0:
+            aligned += SCALE_ROWS
         return replace(problem.signature, aligned=aligned)
+
+    def reject_signature(self, arch: Architecture, signature: Signature) -> str | None:
+        if arithmetic.scale_k(signature) and signature.layout != "rcr":
+            return f"{signature.dtype} has only the layout rcr, with its scale blocks along K"
+        return super().reject_signature(arch, signature)
+
+    def fuses(self, signature: Signature) -> bool:
+        return True
 
     def reject(self, config: Config, arch: Architecture, signature: Signature) -> str | None:
         return rules.reject(config, arch, signature)
@@ -102,7 +125,7 @@ class TritonFamily(Family):
 
     def build(self, config: Config, arch: Architecture, signature: Signature) -> Artifact:
         instance = Instance.of(config, arch, signature)
-        source = instance.source(self.sources.text("gemm.py"))
+        source = instance.source(self.sources)
         types, aligned = instance.types(), sorted(instance.aligned())
 
         def make(folder: Path) -> Figures:

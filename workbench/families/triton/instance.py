@@ -1,14 +1,17 @@
 """One config of `kernels/triton/gemm.py`: its source, and the types and values of its arguments."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.families.triton.plan import Plan, contiguous_dims, make_plan
+from workbench.families.triton import arithmetic
+from workbench.families.triton.plan import SCALE_ALIGNMENT, SCALE_ROWS, Plan, contiguous_dims, make_plan
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config
 from workbench.model.problem import Problem, Signature
 from workbench.toolchains.cache import CompileError
+from workbench.toolchains.sources import Sources
 from workbench.toolchains.triton_driver import Matrix
 
 ENTRY = "gemm"
@@ -28,8 +31,17 @@ class Instance:
     def of(cls, config: Config, arch: Architecture, signature: Signature) -> "Instance":
         return cls(config, arch, signature, make_plan(config, arch, signature))
 
-    def source(self, template: str) -> str:
-        for name, value in self._constants().items():
+    def source(self, sources: Sources) -> str:
+        """One file that stands alone: each import of a file beside the kernel's gives way to its text."""
+        template = re.sub(
+            r"^from (\w+) import .*\n",
+            lambda line: (
+                f"\n{sources.text(name)}\n" if (name := f"{line[1]}.py") in sources.files else line[0]
+            ),
+            sources.text("gemm.py"),
+            flags=re.MULTILINE,
+        )
+        for name, value in (self._constants() | self._arithmetic_constants()).items():
             line = f"{name} = tl.constexpr({value!r})"
             template, found = re.subn(rf"^{name} = tl\.constexpr\(.*", line, template, flags=re.MULTILINE)
             if found != 1:
@@ -46,9 +58,10 @@ class Instance:
         pieces = {"": plan.columns} | ({"_rest": plan.rest_columns} if plan.rest_columns else {})
         a_dim, b_dim = self._input_dims()
         if self._tma_loads():
-            tiles["a"] = _turned((plan.rows, plan.tile_k), a_dim != "K")
+            tiles["a"] = _turned((plan.rows, self._stored_tile_k()), a_dim != "K")
             tiles |= {
-                f"b{piece}": _turned((size, plan.tile_k), b_dim != "K") for piece, size in pieces.items()
+                f"b{piece}": _turned((size, self._stored_tile_k()), b_dim != "K")
+                for piece, size in pieces.items()
             }
         if self._tma_stores():
             pieces[""] //= plan.subtiles
@@ -58,12 +71,17 @@ class Instance:
         return tiles
 
     def types(self) -> dict[str, str]:
-        elements = dict.fromkeys(("a", "b", "b_rest"), self.signature.dtype)
+        signature, kind = self.signature, self.signature.datatype
+        elements = dict.fromkeys(("a", "b", "b_rest"), arithmetic.stored_type(self.arch, signature))
         elements |= dict.fromkeys(("out", "out_rest"), self.signature.out_dtype)
         types = {name: f"*{element}" for name, element in elements.items()}
         types |= {name: f"tensordesc<{elements[name]}{list(tile)}>" for name, tile in self.tiles().items()}
-        types |= {"partials": "*fp32", "arrivals": "*i32", "M": "i32", "N": "i32", "K": "i32"}
-        return types | dict.fromkeys(("a_stride", "b_stride", "out_stride"), "i64")
+        types |= {"partials": "*i32" if kind.element == "int8" else "*fp32", "arrivals": "*i32"}
+        types |= dict.fromkeys("MNK", "i32") | dict.fromkeys(("a_stride", "b_stride", "out_stride"), "i64")
+        if kind.scaling:
+            types |= dict.fromkeys(("a_scale", "b_scale"), "*u8" if kind.scaling == "mx" else "*fp32")
+        types |= dict.fromkeys(signature.d_operands, f"*{signature.out_dtype}")
+        return types | ({"residual_stride": "i64"} if "residual" in signature.d_operands else {})
 
     def aligned(self) -> set[str]:
         """The arguments that the compiler may take for multiples of 16."""
@@ -71,16 +89,26 @@ class Instance:
         for operand, dim in zip(("a", "b", "out"), (*self._input_dims(), "N"), strict=True):
             if dim in self.signature.aligned:
                 names |= {operand, f"{operand}_rest", f"{operand}_stride"}
+        if "residual" in self.signature.d_operands and "N" in self.signature.aligned:
+            names |= {"residual", "residual_stride"}
+        if SCALE_ROWS in self.signature.aligned:
+            names |= {"a_scale", "b_scale"}
         sizes = zip("NMK" if self.plan.swap_ab else "MNK", "MNK", strict=True)
         return (names | {name for dim, name in sizes if dim in self.signature.aligned}) - set(self.tiles())
 
-    def arguments(self, problem: Problem, a: Matrix, b: Matrix, out: Matrix) -> dict[str, Matrix | int]:
+    def arguments(self, problem: Problem, operands: Mapping[str, Matrix]) -> dict[str, Matrix | int]:
         """All but the split-K workspace."""
-        a, b = _turned((a, b), self.plan.swap_ab)
+        (a, b), out = _turned((operands["a"], operands["b"]), self.plan.swap_ab), operands["out"]
         m, n = _turned((problem.M, problem.N), self.plan.swap_ab)
         matrices: dict[str, Matrix | int] = {"a": a, "b": b, "b_rest": b, "out": out, "out_rest": out}
         strides = {"a_stride": a.stride, "b_stride": b.stride, "out_stride": out.stride}
-        return matrices | {"M": m, "N": n, "K": problem.K} | strides
+        if self.signature.datatype.scaling:
+            scales = (operands["a_scale"], operands["b_scale"])
+            matrices["a_scale"], matrices["b_scale"] = _turned(scales, self.plan.swap_ab)
+        matrices |= {name: operands[name] for name in self.signature.d_operands}
+        if "residual" in self.signature.d_operands:
+            strides["residual_stride"] = operands["residual"].stride
+        return matrices | {"M": m, "N": n, "K": problem.K // arithmetic.packing(self.signature)} | strides
 
     def tile_count(self, problem: Problem) -> int:
         return -(-problem.M // self.config["tile_m"]) * -(-problem.N // self.config["tile_n"])
@@ -96,7 +124,7 @@ class Instance:
             "TILE_M": plan.rows,
             "TILE_N": plan.columns,
             "REST_N": plan.rest_columns,
-            "TILE_K": plan.tile_k,
+            "TILE_K": self._stored_tile_k(),
             "GROUP_M": self.config["group_m"],
             "SPLIT_K": plan.split_k,
             "SUBTILES": plan.subtiles,
@@ -109,6 +137,24 @@ class Instance:
             "WRAP_ROWS": self.arch.vendor == "amd",
             "RELEASING_THREADS": threads if self.arch.vendor == "amd" else 0,
         }
+
+    def _arithmetic_constants(self) -> dict[str, object]:
+        arch, signature, kind = self.arch, self.signature, self.signature.datatype
+        a_rows, b_rows = _turned((kind.block_lines("a"), kind.block_lines("b")), self.plan.swap_ab)
+        return {
+            "INTEGER_SUMS": kind.element == "int8",
+            "DECODE": arithmetic.decodes(arch, signature),
+            "PROMOTE": arithmetic.promotes(arch, signature),
+            "SCALING": kind.scaling or "",
+            "SCALE_K": arithmetic.scale_k(signature) // arithmetic.packing(signature),
+            "SCALE_ALIGNMENT": SCALE_ALIGNMENT if SCALE_ROWS in signature.aligned else 1,
+            "A_SCALE_ROWS": a_rows,
+            "B_SCALE_ROWS": b_rows,
+            "MX_FORMAT": "e2m1" if kind.element == "fp4" else "e4m3",
+        }
+
+    def _stored_tile_k(self) -> int:
+        return self.plan.tile_k // arithmetic.packing(self.signature)
 
     def _input_dims(self) -> tuple[str, str]:
         return _turned(contiguous_dims(self.signature.layout)[:2], self.plan.swap_ab)

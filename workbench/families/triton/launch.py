@@ -5,15 +5,14 @@ from typing import Any
 
 from workbench.families.base import Artifact, Launch, UnsupportedError
 from workbench.families.triton.instance import Instance
-from workbench.families.triton.plan import ALIGNMENT, contiguous_dims
+from workbench.families.triton.matrices import matrices
 from workbench.model.problem import Problem
 from workbench.numerics.operands import Array, Operands
 from workbench.toolchains.occupancy import resident_workgroups
 from workbench.toolchains.triton_binary import Description
-from workbench.toolchains.triton_driver import LoadedKernel, Matrix
+from workbench.toolchains.triton_driver import LoadedKernel
 
 _TENSOR_MEMORY_COLUMNS = 512
-_TORCH_NAMES = {"fp32": "torch.float32", "fp16": "torch.float16", "bf16": "torch.bfloat16"}
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def bind(artifact: Artifact, operands: Operands) -> Launch:
             )
     prepared = _prepared[key]
     instance, problem = prepared.instance, operands.problem
-    arguments = instance.arguments(problem, *matrices(instance, operands))
+    arguments = instance.arguments(problem, matrices(instance.arch, instance.signature, operands))
     buffers = workspace(instance, problem, device)
     arguments |= {"partials": 0, "arrivals": 0} | {
         name: buffer.data_ptr() for name, buffer in buffers.items()
@@ -64,44 +63,21 @@ def workgroups(instance: Instance, problem: Problem, resident: int) -> int:
 
 
 def workspace(instance: Instance, problem: Problem, device: Any) -> dict[str, Array]:
-    """Split-K's fp32 partial sums and its counters, which each launch leaves at zero again."""
+    """Split-K's 32-bit partial sums and its counters, which each launch leaves at zero again."""
     import torch
 
     plan, tiles = instance.plan, instance.tile_count(problem)
     if plan.split_k == 1:
         return {}
     elements = tiles * plan.split_k * plan.rows * plan.width
+    sums = torch.int32 if instance.signature.datatype.element == "int8" else torch.float32
     try:
         return {
-            "partials": torch.empty(elements, dtype=torch.float32, device=device),
+            "partials": torch.empty(elements, dtype=sums, device=device),
             "arrivals": torch.zeros(tiles, dtype=torch.int32, device=device),
         }
     except torch.OutOfMemoryError:
         raise UnsupportedError(f"no room for {elements * 4 // 2**20} MiB of split-K partial sums") from None
-
-
-def matrices(instance: Instance, operands: Operands) -> list[Matrix]:
-    """A, B and C as they lie in memory. Refuses operands that break what the compiler was told."""
-    signature, problem = instance.signature, operands.problem
-    tensors = (("A", operands.a, "MK"), ("B", operands.b, "NK"), ("C", operands.out, "MN"))
-    found = []
-    for (name, tensor, dims), inner in zip(tensors, contiguous_dims(signature.layout), strict=True):
-        shape = tuple(getattr(problem, dim) for dim in dims)
-        dtype = _TORCH_NAMES[signature.out_dtype if name == "C" else signature.dtype]
-        if tuple(tensor.shape) != shape or str(tensor.dtype) != dtype:
-            raise UnsupportedError(f"{name} is {tensor.dtype} {tuple(tensor.shape)}, not {dtype} {shape}")
-        order = 1 if inner == dims[1] else -1
-        (rows, columns), (stride, step) = shape[::order], tensor.stride()[::order]
-        if columns > 1 and step != 1:
-            raise UnsupportedError(
-                f"{name} is not contiguous along {inner}, as layout {signature.layout} says"
-            )
-        # torch gives an axis of size 1 any stride.
-        matrix = Matrix(tensor.data_ptr(), rows, columns, stride if rows > 1 else columns)
-        if inner in signature.aligned and (matrix.address | matrix.stride | columns) % ALIGNMENT:
-            raise UnsupportedError(f"this build needs {name}'s address, stride and {inner} to divide by 16")
-        found.append(matrix)
-    return found
 
 
 def _prepare(artifact: Artifact, processors: int) -> _Prepared:

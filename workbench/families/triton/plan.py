@@ -2,20 +2,25 @@
 
 from dataclasses import dataclass, replace
 
+from workbench.families.triton.arithmetic import converts_mx, multiplied_type
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config
-from workbench.model.datatypes import DATATYPES
+from workbench.model.datatypes import DATATYPES, MX_BLOCK
 from workbench.model.instructions import matrix_instructions
 from workbench.model.problem import Signature
 
 AUTO = "auto"
 ALIGNMENT = 16
-WARPGROUP_ROWS = 64
+SCALE_ALIGNMENT = 4
+SCALE_ROWS = "S"
+"""In a signature's `aligned`: a row of MX scales divides by 4 bytes, the least that is copied asynchronously."""
 WARPGROUP_WARPS = 4
 
 _AUTO_SPLIT_K = 4
 _AUTO_STAGES = range(2, 9)
 _BARRIER_BYTES = 256
+_SCALE_BYTES = 4
+_LAYOUT_CHANGE_BYTES = 32 * 1024
 
 
 @dataclass(frozen=True)
@@ -47,13 +52,13 @@ def make_plan(config: Config, arch: Architecture, signature: Signature) -> Plan:
     swap_ab = config["swap_ab"]
     if swap_ab == AUTO:
         # Only columns come in two pieces; and a warpgroup's instruction can be narrow, but not short.
-        too_short = tile_m < WARPGROUP_ROWS <= tile_n and has_warpgroup_instruction(arch, signature)
+        too_short = tile_m < warpgroup_rows(arch, signature) <= tile_n
         swap_ab = tile_n.bit_count() == 1 and (tile_m.bit_count() > 1 or too_short)
     rows, width = (tile_n, tile_m) if swap_ab else (tile_m, tile_n)
     columns = 1 << width.bit_length() - 1
     split_k, tma, stages = config["split_k"], config.get("tma", False), config["stages"]
     if tma == AUTO:  # FMAs read TMA's swizzled tiles badly, and spill.
-        tma = pipeline == "persistent" and bool(matrix_instructions(arch, signature.dtype))
+        tma = pipeline == "persistent" and bool(matrix_instructions(arch, multiplied_type(arch, signature)))
     plan = Plan(
         pipeline=pipeline,
         swap_ab=swap_ab,
@@ -74,25 +79,39 @@ def make_plan(config: Config, arch: Architecture, signature: Signature) -> Plan:
     return next((deep for deep in deeper if shared_bytes(deep, arch, signature) <= arch.shared_bytes), plan)
 
 
-def has_warpgroup_instruction(arch: Architecture, signature: Signature) -> bool:
-    return any(found.kind in ("wgmma", "tcgen05") for found in matrix_instructions(arch, signature.dtype))
+def warpgroup_rows(arch: Architecture, signature: Signature) -> int:
+    """The fewest rows of a wgmma or tcgen05 instruction; 0 with none. Triton does int8 without tcgen05."""
+    kinds = ("wgmma",) if signature.dtype == "int8" else ("wgmma", "tcgen05")
+    instructions = matrix_instructions(arch, multiplied_type(arch, signature))
+    return min((found.m for found in instructions if found.kind in kinds), default=0)
 
 
 def shared_bytes(plan: Plan, arch: Architecture, signature: Signature) -> int:
     """What Triton allocates for the stages of aligned operands, and for a store that overlaps them."""
+    kind, lines = signature.datatype, plan.rows + plan.width
     # wgmma and tcgen05 read a stage in place. Other instructions take theirs into registers, which frees it.
-    in_place = (
-        has_warpgroup_instruction(arch, signature)
-        and plan.rows >= WARPGROUP_ROWS
-        and plan.warps >= WARPGROUP_WARPS
-    )
+    by_warpgroup = 0 < warpgroup_rows(arch, signature) <= plan.rows and plan.warps >= WARPGROUP_WARPS
+    in_place = by_warpgroup and not converts_mx(arch, signature)
     buffers = plan.stages if in_place else max(plan.stages - 1, 1)
-    total = buffers * signature.datatype.nbytes((plan.rows + plan.width) * plan.tile_k)
-    if plan.tma or in_place:
+    total = buffers * kind.nbytes(lines * plan.tile_k)
+    if kind.scaling == "mx":
+        total += buffers * lines * plan.tile_k // MX_BLOCK
+    if kind.scaling == "block":
+        total += lines * _SCALE_BYTES
+    if converts_mx(arch, signature) and arch.vendor == "nvidia":
+        # wgmma takes its converted `b` from shared memory. For mma, a tile passes through to change layout.
+        total += DATATYPES["bf16"].nbytes(plan.width * plan.tile_k) if by_warpgroup else lines * plan.tile_k
+    if plan.tma or by_warpgroup:
         total += _BARRIER_BYTES
     if plan.tma and plan.pipeline == "persistent":
         staged = {plan.columns // plan.subtiles, plan.rest_columns}  # Stores of one size share a buffer.
-        total += DATATYPES[signature.out_dtype].nbytes(plan.rows * sum(staged))
+        store_bytes = DATATYPES[signature.out_dtype].nbytes(plan.rows * sum(staged))
+        total += store_bytes
+        # What the epilogue reads passes through shared memory too, to take on the sums' layout.
+        if "residual" in signature.d_operands:
+            total += min(2 * store_bytes, _LAYOUT_CHANGE_BYTES)
+        elif signature.d_operands or kind.scaling == "line":
+            total += max(plan.rows, plan.columns) * _SCALE_BYTES
     return total
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from workbench.families.base import not_among
-from workbench.families.triton.plan import Plan, make_plan, shared_bytes
+from workbench.families.triton import arithmetic
+from workbench.families.triton.plan import WARPGROUP_WARPS, Plan, make_plan, shared_bytes, warpgroup_rows
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config
-from workbench.model.instructions import dispatch, matrix_instructions
+from workbench.model.datatypes import FP8_BLOCK
+from workbench.model.instructions import Dispatch, dispatch, matrix_instructions
 from workbench.model.problem import Signature
 from workbench.toolchains.triton_compiler import uses_matrix_instructions
 
@@ -19,10 +21,13 @@ SUBTILES = (1, 2, 4)
 NONKDIMS = (0, 16, 32)
 KPACKS = (1, 2)
 
+_MIN_STEP_BYTES = 32
 _MAX_STAGES = 16
 _MAX_SPLIT_K = 32
 _MAX_GROUP_M = 1024
 _MAX_UNROLLED_FMAS = 4096
+_FMA_CONVERSION_COST = 4
+_MAX_DECODED = 128
 
 
 def reject(config: Config, arch: Architecture, signature: Signature) -> str | None:
@@ -30,7 +35,7 @@ def reject(config: Config, arch: Architecture, signature: Signature) -> str | No
     if reason is not None:
         return reason
     plan = make_plan(config, arch, signature)
-    for rule in (_pipeline, _registers, _shared_memory):
+    for rule in (_pipeline, _k_step, _scaled_instruction, _registers, _unrolling, _shared_memory):
         if reason := rule(plan, arch, signature):
             return reason
     return _amd_options(config, plan, arch, signature)
@@ -65,6 +70,34 @@ def _pipeline(plan: Plan, arch: Architecture, signature: Signature) -> str | Non
     return None
 
 
+def _k_step(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    kind = signature.datatype
+    if kind.scaling and kind.nbytes(plan.tile_k) < _MIN_STEP_BYTES:
+        return f"tile_k={plan.tile_k} is below the {_MIN_STEP_BYTES} bytes of K that one instruction takes"
+    if kind.scaling == "block" and plan.tile_k > FP8_BLOCK:
+        return f"tile_k={plan.tile_k} would cross a scale block of {FP8_BLOCK}"
+    if arithmetic.promotes(arch, signature) and plan.tile_k > arithmetic.PROMOTION_K:
+        return (
+            f"tile_k={plan.tile_k} needs fast_accumulation: without it, FP8 sums on {arch.name}"
+            f" move to fp32 every {arithmetic.PROMOTION_K} elements"
+        )
+    return None
+
+
+def _scaled_instruction(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    """Triton would convert such a tile without a word, although the hardware has no need to."""
+    if signature.datatype.scaling != "mx" or arithmetic.converts_mx(arch, signature):
+        return None
+    tile = (plan.rows, plan.rest_columns or plan.columns, plan.tile_k)
+    if isinstance(found := dispatch(arch, signature.dtype, signature.dtype, tile), str):
+        return f"no scaled instruction fits: {found}"
+    if warpgroup_rows(arch, signature) and plan.warps < WARPGROUP_WARPS:
+        return f"{arch.name}'s scaled instruction needs {WARPGROUP_WARPS} warps"
+    if warpgroup_rows(arch, signature) and plan.rest_columns:
+        return f"on {arch.name} Triton cannot give one load of MX scales to both pieces of a tile"
+    return None
+
+
 def _registers(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
     assert arch.wave_size is not None
     threads = plan.warps * arch.wave_size
@@ -75,11 +108,38 @@ def _registers(plan: Plan, arch: Architecture, signature: Signature) -> str | No
     # On AMD they may fill a file of their own, or spill. ptxas gives up with no register to spare.
     if limits and accumulators + (arch.vendor == "nvidia") > min(limits):
         return f"{accumulators} accumulators a thread do not fit: each can have {min(limits)} registers"
-    fmas = accumulators * plan.tile_k
-    if fmas > _MAX_UNROLLED_FMAS and not uses_matrix_instructions(arch, signature.dtype):
+    if (
+        limits
+        and arch.vendor == "nvidia"
+        and (signature.dtype == "fp8_block" or arithmetic.promotes(arch, signature))
+    ):
+        apart = plan.rows * plan.columns // threads
+        if accumulators + apart >= min(limits):
+            return (
+                f"{accumulators} accumulators a thread and {apart} sums of one K step do not fit:"
+                f" each can have {min(limits)} registers"
+            )
+    return None
+
+
+def _unrolling(plan: Plan, arch: Architecture, signature: Signature) -> str | None:
+    assert arch.wave_size is not None
+    threads = plan.warps * arch.wave_size
+    if arithmetic.decodes(arch, signature):
+        # On RDNA3 both halves of a wave hold the same operands.
+        copies = 2 if "rdna3" in arch.instructions and "rdna4" not in arch.instructions else 1
+        decoded = copies * (plan.rows + plan.width) * plan.tile_k // threads
+        if decoded > _MAX_DECODED:
+            return (
+                f"{arch.name} has no instruction for {signature.dtype}, and converting {decoded} elements a"
+                f" thread in a K step spills and is slow to compile; accepted: at most {_MAX_DECODED}"
+            )
+    fmas = plan.rows * plan.width // threads * plan.tile_k
+    most = _MAX_UNROLLED_FMAS // (_FMA_CONVERSION_COST if signature.datatype.scaling else 1)
+    if fmas > most and not uses_matrix_instructions(arch, arithmetic.multiplied_type(arch, signature)):
         return (
             f"Triton has no matrix instruction for {signature.dtype} on {arch.name}, and {fmas} unrolled FMAs"
-            f" a thread in a K step take minutes to compile; accepted: at most {_MAX_UNROLLED_FMAS}"
+            f" a thread in a K step take minutes to compile; accepted: at most {most}"
         )
     return None
 
@@ -96,7 +156,7 @@ def _amd_options(config: Config, plan: Plan, arch: Architecture, signature: Sign
     if side := config.get("matrix_instr_nonkdim"):
         if min(plan.rows, plan.rest_columns or plan.columns) < side:
             return f"matrix_instr_nonkdim={side} is larger than a side of the tile, or than its second piece"
-        found = dispatch(arch, signature.dtype, signature.dtype, (side, side, plan.tile_k))
+        found = _dispatch(side, plan, arch, signature)
         if isinstance(found, str):
             return f"matrix_instr_nonkdim={side}: {found}"
         if found.instruction.m != side:
@@ -111,11 +171,16 @@ def _amd_options(config: Config, plan: Plan, arch: Architecture, signature: Sign
     return None
 
 
+def _dispatch(side: int, plan: Plan, arch: Architecture, signature: Signature) -> Dispatch | str:
+    dtype = arithmetic.multiplied_type(arch, signature)
+    return dispatch(arch, dtype, dtype, (side, side, plan.tile_k))
+
+
 def _kpack(config: Config, plan: Plan, arch: Architecture, signature: Signature) -> str | None:
     if "cdna4" in arch.instructions or not any(found.kind == "mfma" for found in matrix_instructions(arch)):
         return f"Triton ignores kpack on {arch.name}: it widens the LDS reads for MFMAs before gfx950"
     side = config["matrix_instr_nonkdim"] or min(plan.rows, plan.rest_columns or plan.columns, NONKDIMS[-1])
-    found = dispatch(arch, signature.dtype, signature.dtype, (side, side, plan.tile_k))
+    found = _dispatch(side, plan, arch, signature)
     if isinstance(found, str) or found.repeats[2] % config["kpack"]:
         return (
             f"kpack={config['kpack']} needs that many {side}x{side} instructions along tile_k={plan.tile_k}"

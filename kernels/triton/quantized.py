@@ -1,0 +1,78 @@
+"""Reading scales and 8-bit floats. A build puts this file in place of the line that imports it."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def widen_e4m3(codes):
+    """Exactly, as fp16, where no matrix instruction reads FP8."""
+    bits = codes.to(tl.uint16)
+    magnitude = bits & 0x7F
+    # Seven places up, the fields line up with fp16's, subnormals too. Its exponent's bias is 8 more.
+    moved = tl.where(magnitude == 0x7F, 0x7E00, magnitude << 7) | (bits & 0x80) << 8
+    return moved.to(tl.uint16).to(tl.float16, bitcast=True) * 256.0
+
+
+@triton.jit
+def block_scales(
+    scales, row, size, block, blocks, ROWS: tl.constexpr, SHARING: tl.constexpr, ALIGNED: tl.constexpr
+):
+    """The scales of ROWS rows for one block of K, where SHARING rows have a scale in common."""
+    if ALIGNED and SHARING >= ROWS:  # One scale for the tile saves a multiplication for each sum.
+        found = tl.load(scales + (row // SHARING).to(tl.int64) * blocks + block)[None]
+    else:
+        rows = tl.minimum(row + tl.arange(0, ROWS), size - 1)  # Rows beyond the edge are never stored.
+        found = tl.load(scales + (rows // SHARING).to(tl.int64) * blocks + block)
+    return found
+
+
+@triton.jit
+def mx_scales(scales, row, size, block, blocks, ROWS: tl.constexpr, BLOCKS: tl.constexpr, TAIL: tl.constexpr):
+    """[ROWS, BLOCKS] E8M0 codes. Beyond K they must not be read: a NaN there would spoil the zeros."""
+    rows = tl.minimum(row + tl.arange(0, ROWS), size - 1)[:, None]
+    columns = block + tl.arange(0, BLOCKS)[None, :]
+    pointers = scales + (rows.to(tl.int64) * blocks + columns)
+    return tl.load(pointers, columns < blocks, other=0) if TAIL else tl.load(pointers)
+
+
+@triton.jit
+def converted_dot(left, left_scales, right, right_scales, acc, FP4: tl.constexpr):
+    """An MX product on bf16 instructions. bf16 holds an element times its scale exactly."""
+    left_factors = factors(left_scales, left.shape[1])
+    right_factors = tl.trans(factors(right_scales, left.shape[1]))
+    if FP4:
+        # The order of K is free, so the even elements make one product and the odd ones another.
+        for shift in tl.static_range(0, 8, 4):
+            a, b = widen_e2m1(left >> shift), widen_e2m1(right >> shift)
+            acc = tl.dot(upper_half(a * left_factors), upper_half(b * right_factors), acc)
+    else:
+        a, b = widen_e4m3(left).to(tl.float32), widen_e4m3(right).to(tl.float32)
+        acc = tl.dot(upper_half(a * left_factors), upper_half(b * right_factors), acc)
+    return acc
+
+
+@triton.jit
+def factors(codes, LENGTH: tl.constexpr):
+    """E8M0 codes as fp32, each repeated for the stored elements of its block."""
+    exponents = codes.to(tl.int32)
+    # At both ends a code is not just fp32's exponent: 0 is the subnormal 2^-127, and 255 is NaN.
+    bits = exponents << 23 | tl.where((exponents == 0) | (exponents == 255), 1 << 22, 0)
+    ROWS: tl.constexpr = codes.shape[0]
+    BLOCKS: tl.constexpr = codes.shape[1]
+    repeated = bits.to(tl.float32, bitcast=True)[:, :, None].broadcast_to(ROWS, BLOCKS, LENGTH // BLOCKS)
+    return repeated.reshape(ROWS, LENGTH)
+
+
+@triton.jit
+def widen_e2m1(codes):
+    """The low nibbles as fp32, by way of fp16, whose exponent's bias is 14 more."""
+    bits = codes.to(tl.uint16)
+    moved = (bits & 7) << 9 | (bits & 8) << 12
+    return moved.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 16384.0
+
+
+@triton.jit
+def upper_half(x):
+    """bf16 with no rounding, which most AMD GPUs would do in software."""
+    return (x.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
