@@ -11,7 +11,7 @@ REST_N = 64, with an accumulator each. A TMA descriptor has one box size: hence 
 import triton
 import triton.language as tl
 from epilogue import add_d_operands, scale_lines
-from quantized import block_scales, converted_dot, mx_scales, widen_e4m3
+from quantized import apply_block_scales, block_scales, converted_dot, mx_scales, widen_e4m3
 
 PIPELINE = tl.constexpr("plain")
 TILE_M = tl.constexpr(128)
@@ -150,7 +150,7 @@ def add_product(acc, left, right, left_scales, right_scales):
     elif SCALING == "mx":
         acc = tl.dot_scaled(left, left_scales, MX_FORMAT, right, right_scales, MX_FORMAT, acc)
     elif SCALING == "block":
-        acc += tl.dot(left, right) * (left_scales[:, None] * right_scales[None, :])
+        acc += apply_block_scales(tl.dot(left, right), left_scales, right_scales)
     elif PROMOTE:
         # The limit keeps Triton from folding this sum back into the instruction.
         acc += tl.dot(left, right, max_num_imprecise_acc=TILE_K)

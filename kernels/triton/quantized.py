@@ -28,6 +28,15 @@ def block_scales(
 
 
 @triton.jit
+def apply_block_scales(sums, by_row, by_column):
+    if by_row.numel == 1 or by_column.numel == 1:
+        scaled = sums * (by_row[:, None] * by_column[None, :])
+    else:  # A product of two vectors would take as many registers as the sums.
+        scaled = sums * by_row[:, None] * by_column[None, :]
+    return scaled
+
+
+@triton.jit
 def mx_scales(scales, row, size, block, blocks, ROWS: tl.constexpr, BLOCKS: tl.constexpr, TAIL: tl.constexpr):
     """[ROWS, BLOCKS] E8M0 codes. Beyond K they must not be read: a NaN there would spoil the zeros."""
     rows = tl.minimum(row + tl.arange(0, ROWS), size - 1)[:, None]

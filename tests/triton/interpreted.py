@@ -64,7 +64,7 @@ def scaled_dot(builder, a, a_scales, a_format, b, b_scales, b_format, fast, a_al
 
 
 def repair_interpreter():
-    """It multiplies bf16's bits as integers, truncates to bf16, lacks FNUZ, and indexes as NumPy 2.4 forbids."""
+    """It multiplies bf16 as integers, truncates to bf16, lacks FNUZ, and indexes as NumPy 2.4 forbids."""
     builder = interpreter.InterpreterBuilder
     dot, cast, patch = builder.create_dot, builder.cast_impl, interpreter._patch_lang_tensor
     patch_language = interpreter._patch_lang_core

@@ -44,7 +44,7 @@ def test_d_operands_layouts_and_the_options_of_fp8(db):
         Problem(*shape, "int8", "crr", d_operands=D_OPERANDS),
         Problem(*shape, "fp8", "rrr", out_dtype="fp16"),
         Problem(*shape, "fp8", fast_accumulation=True),
-        Problem(144, 144, 16384, "fp8"),  # Long enough that sums which were never promoted fail the check.
+        Problem(144, 144, 16384, "fp8"),  # Sums that are never promoted drift with K.
     ]
     check_every_cell(problems, [config | {"tile_k": 64} for config in PIPELINES], db)
 

@@ -124,7 +124,7 @@ def _preloading_within_limits(types: Mapping[str, str], arch: Architecture) -> A
     nbytes = sum(size for name in types.values() for size in parameter_bytes(name))
     if "gfx125" not in arch.instructions or nbytes <= _GFX125_PRELOADED_BYTES:
         return contextlib.nullcontext()
-    return mock.patch("triton._C.libtriton.amd.set_all_fn_arg_inreg", lambda function: None, create=True)
+    return mock.patch("triton._C.libtriton.amd.set_all_fn_arg_inreg", create=True)
 
 
 def disassembly(folder: Path, arch: Architecture) -> str:

@@ -13,7 +13,7 @@ AUTO = "auto"
 ALIGNMENT = 16
 SCALE_ALIGNMENT = 4
 SCALE_ROWS = "S"
-"""In a signature's `aligned`: a row of MX scales divides by 4 bytes, the least that is copied asynchronously."""
+"""In a signature's `aligned`: a row of MX scales divides by 4 bytes, so they can be loaded in words."""
 WARPGROUP_WARPS = 4
 
 _AUTO_SPLIT_K = 4
