@@ -189,7 +189,8 @@ def run(case, folder):
     operands = as_operands(problem, stored, out)
     arguments = kernel_arguments(instance, operands)
 
-    for shift in range(2):  # Other inputs the second time, so that stale split-K state shows.
+    # Split-K runs again on other inputs, so that stale state shows.
+    for shift in range(2 if instance.plan.split_k > 1 else 1):
         for name, x in drawn.items():
             stored[name].view(torch.uint8).copy_(x.view(torch.uint8).roll(shift * x.itemsize))
         if case.get("every_code"):

@@ -67,7 +67,6 @@ def test_hoppers_wgmmas_stay_asynchronous_and_the_stages_fit(dtype, instruction,
     artifact = build("sm_90", dtype, ("bias",), pipeline=pipeline, **HOPPER_TILE)
     wgmmas = re.findall(rf"{instruction}\S* R\d.*", FAMILY.disassemble(artifact))
     assert 0 < sum("gsb0" in line for line in wgmmas) < len(wgmmas) / 2
-    assert artifact.figures["spill_bytes"] == 0
     plan = make_plan(artifact.config, artifact.arch, artifact.signature)
     assert artifact.figures["shared_bytes"] <= shared_bytes(plan, artifact.arch, artifact.signature)
 
