@@ -70,7 +70,7 @@ class TritonFamily(Family):
         return _DTYPES if arch.kind == "gpu" and arch.wave_size else ()
 
     def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
-        knobs = _KNOBS
+        knobs: tuple[Knob, ...] = _KNOBS
         if datatype(dtype).scaling:
             knobs = tuple(_QUANTIZED_TILE_K if knob.name == "tile_k" else knob for knob in knobs)
         return knobs + (_AMD_KNOBS if arch.vendor == "amd" else (_TMA_KNOB,) if arch.tma else ())

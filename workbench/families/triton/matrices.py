@@ -54,7 +54,8 @@ def matrices(arch: Architecture, signature: Signature, operands: Operands) -> di
             "residual", operands.extras.get("residual"), signature.out_dtype, "MN", "N"
         )
     for name, (type_name, shape) in _dense_operands(problem, signature).items():
-        _expect(name, tensor := operands.extras.get(name), type_name, shape)
+        _expect(name, operands.extras.get(name), type_name, shape)
+        tensor = operands.extras[name]
         if not tensor.is_contiguous():
             raise UnsupportedError(f"{name} is not contiguous")
         if type_name == "e8m0" and SCALE_ROWS in signature.aligned and tensor.data_ptr() % ALIGNMENT:
