@@ -10,9 +10,10 @@
 constexpr int kStepsPerChunk = 2;
 
 KERNEL gemm(const __grid_constant__ Params p) {
+  prefetch_maps(p);
   Scheduler tiles(p);
   const Tile first = tiles.tile();
-  open_ring(p, kConsumers);
+  open_ring(kConsumers);
 
   if (const int consumer = warpgroup_index() - 1; consumer < 0) {
     become_producer();

@@ -1,16 +1,16 @@
 // What all the pipelines share: the arguments, the launch shape and the map of shared memory.
 #pragma once
 
-// Filled in by launch.py.
+// Filled in by launch.py. What the first load needs shares one line of the constant cache.
 struct Params {
-  TensorMap x, y;
-  TensorMap out, out_tail;  // Boxes of 64 columns, and of the kCols % 64 that remain.
+  int rows, cols;  // Of the whole problem.
+  int k_steps;     // Stages that K fills.
+  const char* weights;  // In place of x, once preshuffled.
   Output* out_elements;
   const float *x_scale, *y_scale;  // One for each row, and for each column.
   const Output *x_bias, *y_bias, *residual;
-  const char* weights;  // In place of x, once preshuffled.
-  int rows, cols;  // Of the whole problem.
-  int k_steps;     // Stages that K fills.
+  TensorMap x, y;
+  TensorMap out, out_tail;  // Boxes of 64 columns, and of the kCols % 64 that remain.
 };
 
 constexpr bool kFused = kScaled || kBias || kRowBias || kResidual;

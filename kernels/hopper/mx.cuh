@@ -43,6 +43,7 @@ constexpr int kEighthsPerThread = kPreshuffle ? 1 : 4;  // Loads in flight. Few 
 
 // The pass before the GEMM, on every call. A's CTAs come first, then B's.
 extern "C" __global__ __launch_bounds__(kConvertThreads) void convert(const __grid_constant__ ConversionParams p) {
+  if constexpr (kPreshuffle) let_next_kernel_start();
   constexpr int kPerCta = kConvertThreads * kEighthsPerThread;
   const u32 a_ctas = (p.a.eighths + kPerCta - 1) / kPerCta;
   const Conversion& c = blockIdx.x < a_ctas ? p.a : p.b;

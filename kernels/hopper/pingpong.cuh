@@ -7,9 +7,10 @@
 #include "persistent.cuh"
 
 KERNEL gemm(const __grid_constant__ Params p) {
+  prefetch_maps(p);
   Scheduler tiles(p);
   const Tile first = tiles.tile();
-  open_ring(p, 1);
+  open_ring(1);
 
   if (const int consumer = warpgroup_index() - 1; consumer < 0) {
     become_producer();

@@ -20,15 +20,23 @@ static_assert(kActivationBytes + kWeightBytes <= kStageBytes, "geometry.py count
 
 __device__ inline void produce(const Params& p, Tile tile, KRange range) {
   const char* weights = p.weights + u64(tile.row / kRows) * p.k_steps * kWeightBytes;
+  const auto load_weights = [&](Cursor at, int step) {
+    mbarrier_arrive_expecting(full_barrier(at.stage), kActivationBytes + kWeightBytes);
+    bulk_load(at.address() + kActivationBytes, weights + u64(step) * kWeightBytes, kWeightBytes, full_barrier(at.stage));
+  };
+  // This kernel starts while the activations are still being converted. The weights need not wait for that.
+  for (int i = 0; i < min(kStages, range.steps); ++i) load_weights({i}, range.first + i);
+  wait_for_kernel_ahead();
+
   Cursor cursor;
   for (int step = range.first; step < range.first + range.steps; ++step, cursor.advance()) {
-    const Shared full = full_barrier(cursor.stage);
-    mbarrier_wait(empty_barrier(cursor.stage), cursor.phase ^ 1);
-    mbarrier_arrive_expecting(full, kActivationBytes + kWeightBytes);
-    bulk_load(cursor.address() + kActivationBytes, weights + u64(step) * kWeightBytes, kWeightBytes, full);
+    if (step >= range.first + kStages) {
+      mbarrier_wait(empty_barrier(cursor.stage), cursor.phase ^ 1);
+      load_weights(cursor, step);
+    }
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice)
-      tma_load(cursor.address() + slice * kCols * 128, p.y, (step * kSlices + slice) * kSliceK, tile.col, full);
+      tma_load(cursor.address() + slice * kCols * 128, p.y, (step * kSlices + slice) * kSliceK, tile.col, full_barrier(cursor.stage));
   }
 }
 
@@ -77,9 +85,10 @@ __device__ inline void consume(Accumulators& acc, int consumer, int steps) {
 }
 
 KERNEL gemm(const __grid_constant__ Params p) {
+  prefetch_maps(p);
   const Tile tile = Scheduler(p).tile();
   const KRange range(p);
-  open_ring(p, kConsumers);
+  open_ring(kConsumers);
 
   if (const int consumer = warpgroup_index() - 1; consumer < 0) {
     become_producer();

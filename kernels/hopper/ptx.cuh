@@ -38,6 +38,10 @@ __device__ inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
+// Between two kernels of one call, the second of which was launched to start early.
+__device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
+__device__ inline void wait_for_kernel_ahead() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
 // ---- Named barriers and clusters
 
 __device__ inline void barrier_sync(int id, int threads) {

@@ -23,12 +23,16 @@ struct Cursor {
   }
 };
 
-// Called by all threads. `readers` is how many of this CTA's warpgroups read each stage.
-__device__ inline void open_ring(const Params& p, int readers) {
+// A kernel's first act: the descriptors come from DRAM, and the first load has to wait for them.
+__device__ inline void prefetch_maps(const Params& p) {
   if (threadIdx.x == 0) {
     if (!kPreshuffle) tma_prefetch_map(p.x);
     tma_prefetch_map(p.y);
   }
+}
+
+// Called by all threads. `readers` is how many of this CTA's warpgroups read each stage.
+__device__ inline void open_ring(int readers) {
   if (const int stage = threadIdx.x - 32; 0 <= stage && stage < kStages) {
     mbarrier_init(full_barrier(stage), 1);
     mbarrier_init(empty_barrier(stage), readers * 4 * kTeam);

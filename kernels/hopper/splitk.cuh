@@ -1,14 +1,15 @@
 // Split-K: kSplitK CTAs of one cluster each take a part of K for the same tile.
 //
-// For shapes with too few tiles to fill the GPU.
+// For shapes with too few tiles to fill the GPU. With kSplitK = 1 it is a plain kernel of one tile a CTA.
 #include "mma.cuh"
 #include "reduce.cuh"
 #include "scheduler.cuh"
 
 KERNEL gemm(const __grid_constant__ Params p) {
+  prefetch_maps(p);
   const Tile tile = Scheduler(p).tile();
   const KRange range(p);
-  open_ring(p, kConsumers);
+  open_ring(kConsumers);
 
   if (const int consumer = warpgroup_index() - 1; consumer < 0) {
     become_producer();

@@ -83,7 +83,7 @@ def run(tmp_path, monkeypatch, tool):
             shape = (cluster_size, threads, shared_bytes)
             return SimpleNamespace(entry=entry, shape=shape, resident_clusters=RESIDENT_CLUSTERS)
 
-        def call(function, ctas, argument):
+        def call(function, ctas, argument, early=False):
             return lambda stream: faults.append(
                 function.entry(argument, len(argument), ctas, *function.shape)
             )
@@ -123,6 +123,7 @@ CASES = {
     "splitk": ("bf16", WIDE[1:], tile("splitk", 192, 40, split_k=3, cluster_n=2), ("bias",)),
     "splitk_skinny": ("int8", DEEP, tile("splitk", 8, 64, swap_ab=True, split_k=4, stages=2), D_OPERANDS),
     "promoted": ("fp8", WIDE[1:], tile("cooperative", 256, 56, tile_k=256, stages=2), D_OPERANDS),
+    "unsplit": ("bf16", DEEP, tile("splitk", 64, 32, tile_k=128)),
     "converted": ("mxfp4", DEEP, tile("cooperative", 64, 64)),
     "preshuffled": (
         "mxfp4",

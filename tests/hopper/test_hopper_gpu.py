@@ -27,7 +27,7 @@ SPACES = {
     "splitk": [
         PLAIN | {"tile_m": 128, "tile_n": 256, "split_k": 2} | MULTICAST,
         PLAIN | {"tile_m": [64, 192, 256], "tile_n": 72, "split_k": [3, 4]},
-        SWAPPED | {"tile_m": [8, 48], "tile_n": [64, 128], "split_k": [2, 8], "stages": 4},
+        SWAPPED | {"tile_m": [8, 48], "tile_n": [64, 128], "split_k": [1, 2, 8], "stages": 4},
     ],
 }
 RAGGED = [(1, 8, 8), (7, 264, 520), (129, 136, 72), (333, 1000, 1032), (2500, 3080, 200)]
@@ -87,6 +87,8 @@ def test_memcheck_is_clean_for_each_pipeline(tool, write):
     )
     # Without the caching allocator each tensor is an allocation of its own, whose edges memcheck knows.
     command = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", tool("compute-sanitizer"), "--tool=memcheck"]
+    # cuda-bindings asks the driver for functions newer than it, which the sanitizer would count as errors.
+    command.append("--report-api-errors=no")
     done = subprocess.run([*command, sys.executable, script], capture_output=True, text=True, timeout=300)
 
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

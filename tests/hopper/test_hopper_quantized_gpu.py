@@ -59,7 +59,9 @@ def test_mx_with_and_without_the_preshuffle(db):
     ok = own_rows(workbench.sweep(problems, space, family="hopper", db=db, progress=False)).query(
         "status == 'ok'"
     )
-    assert (ok["prepare_us"].notna() == (ok["pipeline"] == "preshuffle")).all()
+    finals = ok[ok["stage"] == "final"]
+    assert finals["prepare_us"].notna().any()
+    assert (finals["prepare_us"].notna() == (finals["pipeline"] == "preshuffle")).all()
 
 
 def test_a_c_and_d_above_two_to_the_31_elements(db):

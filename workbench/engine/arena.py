@@ -1,6 +1,8 @@
 """One problem's memory on the device: rotating copies of the operands between guard bands."""
 
-from functools import cached_property, partial
+import operator
+from collections.abc import Iterator
+from functools import cached_property, partial, reduce
 
 from workbench.engine.footprint import operand_sets
 from workbench.model.device import Device
@@ -62,16 +64,21 @@ class Arena:
         return Verdict(Status.MISMATCH, where)
 
     def _damage(self) -> str | None:
-        end = _GUARD_BYTES + self.problem.output_bytes
-        if (self._output[:, :_GUARD_BYTES] != _GUARD).any() | (self._output[:, end:] != _GUARD).any():
-            return "wrote outside its output"
+        changes = [((found != wanted).any(), where) for found, wanted, where in self._watched]
+        if not reduce(operator.or_, (changed for changed, _ in changes)):  # One wait for the device.
+            return None
+        return next(where for changed, where in changes if changed)
+
+    def _watch(self) -> Iterator[tuple[Array, Array, str]]:
+        """Memory that no kernel may change, with what it has to hold."""
+        for band in (slice(_GUARD_BYTES), slice(_GUARD_BYTES + self.problem.output_bytes, None)):
+            yield self._output[:, band], _GUARD, "wrote outside its output"
         for name, x in self._pristine.items():
             word = "int64" if x.nbytes % 8 == 0 else "uint8"
             wanted = self._arrays.view(self._bytes(x), word)
             found = self._arrays.view(_body(self._inputs[name], x.nbytes), word)
-            if any((found[:, part] != wanted[part]).any() for part in chunks(len(wanted), self._count)):
-                return f"modified its input {name}"
-        return None
+            for part in chunks(len(wanted), self._count):
+                yield found[:, part], wanted[part], f"modified its input {name}"
 
     @cached_property
     def _outputs(self) -> Array:
@@ -85,6 +92,7 @@ class Arena:
             self._inputs[name][...] = _NAN  # So that reading past an input's end shows in the output.
             _body(self._inputs[name], x.nbytes)[...] = self._bytes(x)
         self._output[...] = _GUARD
+        self._watched = list(self._watch())
         self._reference = compute_reference(as_operands(self.problem, self._pristine, None), self._arrays)
 
     def _guarded(self, nbytes: int) -> Array:

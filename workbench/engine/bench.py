@@ -16,6 +16,7 @@ from workbench.numerics.check import Verdict
 
 _PEAK_MARGIN = 1.25
 """Datasheet peaks assume a lower clock than a cool card can reach."""
+_QUICKEST_LAUNCH_US = 1
 _LONG_ENOUGH = 0.7
 """The share of the wanted duration at which a replay is kept rather than recorded again, longer."""
 _MAX_LAUNCHES = 2048
@@ -39,7 +40,6 @@ class Trial:
     estimate_us: float
     samples_us: list[float] = field(default_factory=list)
     error: float | None = None
-    prepare_us: float | None = None
 
 
 class Bench:
@@ -53,31 +53,21 @@ class Bench:
         roundings = family.roundings(artifact.config, artifact.signature)
         launches = [family.bind(artifact, self.arena.sets[0])]
         self.arena.poison()
-        launches[0]()
+        # An overestimate, by whatever the kernel compiles or loads on its first call.
+        (estimate_us,) = self.timer.sample(Replay(launches[0], 1, "single"), 0)
         _finish(launches)
-        self.timer.synchronize()
         _require(self.arena.verify_first(roundings))
 
         launches += [family.bind(artifact, operands) for operands in self.arena.sets[1:]]
-        replay = self.timer.record(launches)
-        estimate_us = self.timer.sample(replay, 0)[0]
-        # A replay's first run includes its upload, and an empty one takes no time at all.
-        if replay.launches * estimate_us < 4 * sample_us:
-            estimate_us = max(self.timer.sample(replay, 0)[0], 1e-3)
-        rotation_us = replay.launches * estimate_us
-        if rotation_us < _LONG_ENOUGH * sample_us:
-            rotations = min(math.ceil(sample_us / rotation_us), max(1, _MAX_LAUNCHES // len(launches)))
-            replay = self.timer.record(launches * rotations)
-            self.timer.sample(replay, 0)
-        return Trial(
-            artifact, roundings, launches, replay, estimate_us, prepare_us=self._time_prepare(launches)
-        )
-
-    def _time_prepare(self, launches: list[Launch]) -> float | None:
-        steps = [prepare for launch in launches if (prepare := getattr(launch, "prepare", None))]
-        return (
-            statistics.median(self.timer.sample(self.timer.record(steps), 0, MIN_SAMPLES)) if steps else None
-        )
+        replay = None
+        for _ in range(2):
+            rotations = math.ceil(sample_us / (len(launches) * max(estimate_us, _QUICKEST_LAUNCH_US)))
+            wanted = launches * min(rotations, max(1, _MAX_LAUNCHES // len(launches)))
+            if replay is None or replay.launches < _LONG_ENOUGH * len(wanted):
+                replay = self.timer.record(wanted)
+                (estimate_us,) = self.timer.sample(replay, 0)  # Never a sample: it includes the upload.
+        assert replay is not None
+        return Trial(artifact, roundings, launches, replay, estimate_us)
 
     def sample(self, trial: Trial, count: int, fastest_us: float = math.inf) -> None:
         """The rest matches the work done, not the time taken: a slow kernel draws less power."""
@@ -110,7 +100,13 @@ class Bench:
             timing=trial.replay.timing,
             cache="cold" if self.arena.cold else "warm",
             clock_mhz=self.timer.clock_mhz(),
-            prepare_us=trial.prepare_us,
+            prepare_us=self._time_prepare(trial) if stage is Stage.FINAL else None,
+        )
+
+    def _time_prepare(self, trial: Trial) -> float | None:
+        steps = [prepare for launch in trial.launches if (prepare := getattr(launch, "prepare", None))]
+        return (
+            statistics.median(self.timer.sample(self.timer.record(steps), 0, MIN_SAMPLES)) if steps else None
         )
 
 

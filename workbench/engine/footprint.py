@@ -7,7 +7,7 @@ from workbench.model.problem import Problem
 
 _MAX_SETS = {"gpu": 512, "cpu": 32}
 """Each set costs a bind and a graph node."""
-_CHECK_TEMPORARIES_BYTES = 2**30
+_CHECK_TEMPORARIES_BYTES = 2**31
 
 
 def operand_sets(problem: Problem, device: Device) -> tuple[int, bool]:

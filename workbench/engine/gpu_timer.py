@@ -1,5 +1,6 @@
 """Timing on a GPU: graph replays between events. PyTorch gives the same calls on CUDA and on ROCm."""
 
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
@@ -15,6 +16,7 @@ from workbench.numerics.arrays import TorchArrays
 
 _LEAD_IN_US = 80
 """The shortest rest. The host queues the replay meanwhile, so its launch cost falls outside the events."""
+_POLL_INTERVAL_S = 0.1
 _CALIBRATION_CYCLES = 2_000_000
 
 
@@ -24,15 +26,15 @@ class GpuTimer(Timer):
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
         self.arrays = TorchArrays(f"cuda:{device.index}")
         self._device = device
+        self._next_poll = 0.0
+        self._clock_mhz: int | None = None
         self._cycles_per_us = 1.0
         spin = Replay(partial(torch.cuda._sleep, _CALIBRATION_CYCLES), 1, "eager")
         self._cycles_per_us = _CALIBRATION_CYCLES / min(self.sample(spin, 0, count=5))
 
     def record(self, launches: Sequence[Launch]) -> Replay:
         run = in_turn(launches)
-        free, total = torch.cuda.mem_get_info()
-        if free < total / 4:  # Dead graphs keep their memory, and a capture cannot reclaim it.
-            torch.cuda.empty_cache()
+        self._poll()
         graph, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
         try:
             # Not `with torch.cuda.graph(...)`, which empties the allocator's cache every time.
@@ -67,7 +69,18 @@ class GpuTimer(Timer):
         torch.cuda.synchronize()
 
     def clock_mhz(self) -> int | None:
-        return nvml.clock_mhz(self._device.uid)
+        self._poll()
+        return self._clock_mhz
+
+    def _poll(self) -> None:
+        """Asking the driver can take longer than timing a kernel, so it is not asked for each one."""
+        if time.monotonic() < self._next_poll:
+            return
+        self._next_poll = time.monotonic() + _POLL_INTERVAL_S
+        self._clock_mhz = nvml.clock_mhz(self._device.uid)
+        free, total = torch.cuda.mem_get_info()
+        if free < total / 4:  # Dead graphs keep their memory, and a capture cannot reclaim it.
+            torch.cuda.empty_cache()
 
     def _abandon_capture(self, pool: Any) -> None:
         """A failed capture leaves the allocator and the random generator believing that it goes on."""

@@ -27,7 +27,8 @@ class Signature:
     d_operands: tuple[str, ...] = ()
     fast_accumulation: bool = False
     aligned: str = ""
-    """Those of "MNK" that are multiples of 16, for a family that specialises on it."""
+    """Those of "MNK" that are multiples of 16, for a family that specialises on it, and any marks
+    of that family's own."""
 
     @property
     def datatype(self) -> DataType:

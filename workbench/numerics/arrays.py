@@ -46,6 +46,10 @@ class Arrays(ABC):
     @abstractmethod
     def cast(self, x: Array, name: str) -> Array: ...
 
+    @abstractmethod
+    def distance(self, x: Array, fp32: Array) -> Array:
+        """|x - fp32| in fp32, in as few passes over memory as the library allows."""
+
     def view(self, x: Array, name: str) -> Array:
         """The same bytes as another type."""
         return x.view(self.type(name))
@@ -77,6 +81,9 @@ class NumpyArrays(Arrays):
     def cast(self, x: Array, name: str) -> Array:
         return x.astype(self.type(name), copy=False)
 
+    def distance(self, x: Array, fp32: Array) -> Array:
+        return abs(self.cast(x, "fp32") - fp32)
+
 
 class TorchArrays(Arrays):
     def __init__(self, device: str) -> None:
@@ -105,6 +112,9 @@ class TorchArrays(Arrays):
 
     def cast(self, x: Array, name: str) -> Array:
         return x.to(self.type(name))
+
+    def distance(self, x: Array, fp32: Array) -> Array:
+        return (x - fp32).abs_()
 
     def _generator(self, seed: int) -> Any:
         return self._torch.Generator(self._device).manual_seed(seed)

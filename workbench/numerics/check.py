@@ -14,6 +14,7 @@ from workbench.numerics.reference import Reference, chunks
 _ULP = {"fp32": 2.0**-23, "fp16": 2.0**-10, "bf16": 2.0**-7}
 """The gap between neighbouring values, relative to the smaller one, at its widest."""
 _SMALLEST = {"fp32": 2.0**-126, "fp16": 2.0**-24, "bf16": 2.0**-126}
+_KEPT_BOUNDS_BYTES = 2**29
 _FP32_ROUNDING = 2.0**-24
 _FP8_ROUNDING = 2.0**-14
 """Hopper's FP8 instructions keep about 14 bits of their sum, and lose the rest every 32 elements of K."""
@@ -39,7 +40,8 @@ def accumulation_allowance(problem: Problem, roundings: int) -> float:
     drift = 0 if problem.dtype == "fp32" else problem.K / 2
     in_fp32 = _FP32_ROUNDING * (24 * math.sqrt(problem.K) + drift)
     if problem.signature.datatype.element == "fp8":
-        in_fp32 += _FP8_ROUNDING * (_FP8_PROMOTED_STEPS + problem.fast_accumulation * problem.K / 32)
+        unpromoted = problem.fast_accumulation * _LARGEST_PARTIAL_SUM * problem.K / 32
+        in_fp32 += _FP8_ROUNDING * (_FP8_PROMOTED_STEPS + unpromoted)
     in_output_type = _ULP[problem.signature.out_dtype] / 2 * _LARGEST_PARTIAL_SUM
     return in_fp32 + (roundings - 1) * in_output_type
 
@@ -48,22 +50,35 @@ def check(
     outputs: Array, problem: Problem, reference: Reference, arrays: Arrays, roundings: int = 1
 ) -> Verdict:
     """Holds `outputs`, [copies, M, N], to one ulp of each element plus the accumulation allowance."""
-    out_dtype = problem.signature.out_dtype
-    col_allowance = reference.col_scale * accumulation_allowance(problem, roundings)
     worst = 0.0
     with np.errstate(all="ignore"):
         for rows in chunks(problem.M, len(outputs) * problem.N):
-            expected = reference.values[rows]
-            bound = abs(expected)
-            bound *= _ULP[out_dtype]
-            bound += reference.row_scale[rows, None] * col_allowance
-            bound += _SMALLEST[out_dtype]
-            deviation = abs(arrays.cast(outputs[:, rows], "fp32") - expected)
+            bound = _bound(problem, reference, rows, roundings)
+            deviation = arrays.distance(outputs[:, rows], reference.values[rows])
             within = deviation <= bound  # False for NaN.
-            if not within.all():
+            all_within, largest = (
+                within.all(),
+                deviation.max(),
+            )  # Both are queued before either is waited for.
+            if not all_within:
                 return _failure(outputs, rows, within, reference, bound, arrays)
-            worst = max(worst, float(deviation.max()))
+            worst = max(worst, float(largest))
     return Verdict(Status.OK, error=worst / reference.largest if reference.largest else worst)
+
+
+def _bound(problem: Problem, reference: Reference, rows: slice, roundings: int) -> Array:
+    key = (rows.start, rows.stop, roundings)
+    if (bound := reference.bounds.get(key)) is None:
+        out_dtype = problem.signature.out_dtype
+        bound = abs(reference.values[rows])
+        bound *= _ULP[out_dtype]
+        bound += reference.row_scale[rows, None] * (
+            reference.col_scale * accumulation_allowance(problem, roundings)
+        )
+        bound += _SMALLEST[out_dtype]
+        if roundings == 1 and sum(kept.nbytes for kept in reference.bounds.values()) < _KEPT_BOUNDS_BYTES:
+            reference.bounds[key] = bound
+    return bound
 
 
 def _failure(

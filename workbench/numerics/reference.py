@@ -1,7 +1,7 @@
 """The right answer, computed in float64 from the very inputs that the kernels get."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from workbench.numerics.arrays import Arrays
 from workbench.numerics.decode import decode_lines
@@ -19,6 +19,8 @@ class Reference:
     col_scale: Array
     """row_scale[i] * col_scale[j] is the typical size of element (i, j)'s partial sums."""
     largest: float
+    bounds: dict[object, Array] = field(default_factory=dict)
+    """The check keeps its bounds here, since they are the same for every kernel."""
 
 
 def compute_reference(operands: Operands, arrays: Arrays) -> Reference:

@@ -21,14 +21,16 @@ def builds(cells: pd.DataFrame) -> pd.DataFrame:
     return grouped["shapes"].agg(" ".join).reset_index()
 
 
-def complaints(cells: pd.DataFrame) -> list[str]:
-    """The first reasons for failures, and for problems that every kernel skipped."""
+def complaints(cells: pd.DataFrame, complete: bool) -> list[str]:
+    """The first reasons for failures, and in a complete run for problems that every kernel skipped."""
     own = cells[cells["family"] != BASELINE]
     hopeless = (
         (own["status"] == Status.SKIPPED).groupby([own[name] for name in columns.PROBLEM]).transform("all")
     )
     failed = cells[cells["status"].isin(FAILURES)].drop_duplicates("kernel")
-    rows = pd.concat([failed, own[hopeless].drop_duplicates(columns.PROBLEM)]).head(_COMPLAINTS_SHOWN)
+    rows = pd.concat([failed, own[hopeless & complete].drop_duplicates(columns.PROBLEM)]).head(
+        _COMPLAINTS_SHOWN
+    )
     return [
         f"{row.status}: {row.kernel} on {row.M}x{row.N}x{row.K}: {row.reason}" for row in rows.itertuples()
     ]

@@ -76,7 +76,7 @@ class Results:
         return len(self.df)
 
     def __repr__(self) -> str:
-        return "\n".join([*self._summary(), *complaints(self.df)])
+        return "\n".join([*self._summary(), *complaints(self.df, (self.runs["outcome"] == "complete").all())])
 
     def _repr_html_(self) -> str:
         text = "<br>".join(map(html.escape, self._summary()))

@@ -31,6 +31,8 @@ template <class T> T __ldg(const T* from) { return *from; }
 inline void prefetch(const void*) {}
 inline void tma_prefetch_map(const TensorMap&) {}
 inline void mbarrier_publish_init() {}
+inline void let_next_kernel_start() {}
+inline void wait_for_kernel_ahead() {}
 inline void fence_async_proxy() {}
 template <int> void shrink_registers() {}
 template <int> void grow_registers() {}

@@ -46,7 +46,9 @@ def preshuffle(values: Array, scales: Array, g: Geometry) -> Array:
         return padded.view(tiles, bands, 4, 2, 8, slabs, 4, *per_block)
 
     parts = [
-        by_thread(values, units, _UNIT_BYTES).permute(0, 5, 1, 3, 7, 2, 4, 6, 8),
+        by_thread(values, units, _UNIT_BYTES).view(torch.int64).permute(0, 5, 1, 3, 7, 2, 4, 6, 8),
         by_thread(scales).permute(0, 5, 1, 2, 4, 6, 3),
     ]
-    return torch.cat([part.reshape(tiles, slabs, bands, -1) for part in parts], dim=3)
+    return torch.cat([part.reshape(tiles, slabs, bands, -1).view(torch.int64) for part in parts], dim=3).view(
+        torch.uint8
+    )

@@ -34,15 +34,37 @@ class Function:
 
 
 class Call:
-    """A kernel with its grid and its one argument, a struct."""
+    """A kernel with its grid and its one argument, a struct.
 
-    def __init__(self, function: Function, ctas: int, argument: bytes) -> None:
+    An `early` one may start before the kernel ahead of it has ended, and waits for that one's results itself.
+    """
+
+    def __init__(self, function: Function, ctas: int, argument: bytes, early: bool = False) -> None:
         self._argument = ctypes.create_string_buffer(argument)
         self._pointer = ctypes.c_void_p(ctypes.addressof(self._argument))
         self._shape = (function.handle, ctas, 1, 1, function.threads, 1, 1, function.shared_bytes)
+        self._config = _config(ctas, function.threads, function.shared_bytes) if early else None
+        if self._config is not None:
+            attribute = cu.CUlaunchAttribute()
+            attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            self._config.attrs, self._config.numAttrs = [attribute], 1
 
     def __call__(self, stream: int) -> None:
-        checked(cu.cuLaunchKernel(*self._shape, stream, ctypes.addressof(self._pointer), 0))
+        arguments = ctypes.addressof(self._pointer)
+        if self._config is None:
+            checked(cu.cuLaunchKernel(*self._shape, stream, arguments, 0))
+        else:
+            self._config.hStream = cu.CUstream(stream)
+            checked(cu.cuLaunchKernelEx(self._config, self._shape[0], arguments, 0))
+
+
+def _config(ctas: int, threads: int, shared_bytes: int) -> Any:
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = ctas, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes = shared_bytes
+    return config
 
 
 def load_function(cubin: Path, name: str, threads: int, shared_bytes: int, cluster_size: int) -> Function:
@@ -56,10 +78,7 @@ def load_function(cubin: Path, name: str, threads: int, shared_bytes: int, clust
         resident = checked(cu.cuDeviceGetAttribute(sm_count, checked(cu.cuCtxGetDevice())))
         resident *= checked(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(handle, threads, shared_bytes))
     else:
-        shape = cu.CUlaunchConfig()
-        shape.gridDimX, shape.gridDimY, shape.gridDimZ = cluster_size, 1, 1
-        shape.blockDimX, shape.blockDimY, shape.blockDimZ = threads, 1, 1
-        shape.sharedMemBytes = shared_bytes
+        shape = _config(cluster_size, threads, shared_bytes)
         resident = checked(cu.cuOccupancyMaxActiveClusters(handle, shape))
     return Function(handle, threads, shared_bytes, resident)
 

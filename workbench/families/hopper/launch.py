@@ -13,8 +13,8 @@ from workbench.families.hopper.driver import TENSOR_MAP_BYTES, Call, Function, l
 from workbench.families.hopper.geometry import BAND_ROWS, Geometry
 from workbench.numerics.operands import Array, Operands
 
-_PARAMS = struct.Struct(f"<{4 * TENSOR_MAP_BYTES}s7Q3i60x")
-"""`Params` in kernel.cuh, padded to its 64-byte alignment."""
+_PARAMS = struct.Struct(f"<3i4x7Q56x{4 * TENSOR_MAP_BYTES}s")
+"""`Params` in kernel.cuh, whose tensor maps are aligned to 64 bytes."""
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 
 _geometry_of = lru_cache(maxsize=4096)(Geometry.of)
@@ -70,14 +70,13 @@ def _gemm_call(
         _describe(y, (g.cols // g.cluster_rows, g.slice_k)),
         *(_describe_output(operands.out, g, width) for width in (64, g.cols % 64)),
     ]
-    tensors = (operands.out, x_scale, y_scale, x_bias, y_bias, extras.get("residual"), weights)
+    tensors = (weights, operands.out, x_scale, y_scale, x_bias, y_bias, extras.get("residual"))
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     k_steps = -(-problem.K // (g.slices * g.slice_k))
     patches = -(-rows // (g.rows * g.cluster_rows)) * -(-cols // (g.cols * g.cluster_cols))
     clusters = min(patches, function.resident_clusters) if g.persistent else patches
-    return Call(
-        function, clusters * g.cluster_size, _PARAMS.pack(b"".join(maps), *pointers, rows, cols, k_steps)
-    )
+    argument = _PARAMS.pack(rows, cols, k_steps, *pointers, b"".join(maps))
+    return Call(function, clusters * g.cluster_size, argument, early=weights is not None)
 
 
 @cache

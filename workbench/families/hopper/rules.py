@@ -38,8 +38,8 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
             yield "preshuffle feeds B to wgmma from registers, so needs swap_ab and has no multicast"
         if config["tile_k"] % SLAB_K:
             yield f"preshuffle needs tile_k in whole slabs of {SLAB_K}"
-    elif (config["pipeline"] == "splitk") != (config["split_k"] > 1):
-        yield "the splitk pipeline needs split_k of 2 or more, and the persistent ones need 1"
+    elif config["pipeline"] != "splitk" and config["split_k"] > 1:
+        yield "the persistent pipelines cannot split K; the splitk pipeline does"
     if config["epilogue"] == "overlap" and config["pipeline"] != "cooperative":
         yield "only the cooperative pipeline has the overlap epilogue"
     if config["raster_width"] > _MAX_RASTER_WIDTH:
