@@ -19,6 +19,9 @@ dependencies:
   - plotly>=6.1
   - psutil>=5.9
   - rich>=13
+  - scikit-learn>=1.4
+  - scipy>=1.11
+  - threadpoolctl>=3.1
   - tqdm>=4.66
   - typer>=0.16
   - hypothesis>=6.100

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
     from workbench.numerics.quantize import Quantized, quantize
     from workbench.results.results import Results, open_results
     from workbench.widgets.panel import Workbench
+    from workbench.workflows.fit import fit_policy
     from workbench.workflows.inspection import inspect_kernel
+    from workbench.workflows.policy_loading import load_policy
+    from workbench.workflows.score import score_policies
     from workbench.workflows.sweep import sweep
 
 __version__ = "0.1.0"
@@ -27,12 +30,15 @@ __all__ = [
     "Results",
     "Workbench",
     "WorkbenchError",
+    "fit_policy",
     "inspect_kernel",
+    "load_policy",
     "load_problems",
     "open_results",
     "plots",
     "quantize",
     "reference",
+    "score_policies",
     "sweep",
 ]
 
@@ -43,11 +49,14 @@ _HOMES = {
     "Results": "results.results",
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
+    "fit_policy": "workflows.fit",
     "inspect_kernel": "workflows.inspection",
+    "load_policy": "workflows.policy_loading",
     "load_problems": "formats.problems",
     "open_results": "results.results",
     "quantize": "numerics.quantize",
     "reference": "numerics.product",
+    "score_policies": "workflows.score",
     "sweep": "workflows.sweep",
 }
 

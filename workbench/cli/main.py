@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from workbench import __version__
-from workbench.cli import doctor, expand, lab, shapes, sweep
+from workbench.cli import doctor, expand, export, fit, lab, pick, score, shapes, sweep
+from workbench.cli.policy_options import plain_warnings
 from workbench.model.errors import WorkbenchError, one_line
 
 BAD_INPUT = 2
@@ -16,6 +17,8 @@ INTERRUPTED = 130
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (lab.lab, doctor.doctor, shapes.shapes, expand.expand, sweep.sweep):
+    app.command()(command)
+for command in (fit.fit, score.score, pick.pick, export.export):
     app.command()(command)
 
 
@@ -33,13 +36,15 @@ def _options(
 ) -> None:
     """Sweep, check and time GEMM kernels.
 
-    Exit status: 0 fine; 1 a kernel failed, or a problem has no ok kernel but the baseline; 2 bad input.
+    Exit status: 0 fine; 1 a kernel failed, a problem has no ok kernel but the baseline, or a policy is slower
+    than the baseline that was named; 2 bad input.
     """
 
 
 def run(arguments: list[str]) -> int:
     try:
-        status = app(arguments or ["--help"], prog_name="gemm-workbench", standalone_mode=False)
+        with plain_warnings():
+            status = app(arguments or ["--help"], prog_name="gemm-workbench", standalone_mode=False)
         sys.stdout.flush()
     except WorkbenchError as error:
         return _refuse(error)

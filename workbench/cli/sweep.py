@@ -45,6 +45,12 @@ def sweep(
     max_instances: options.MaxInstances = None,
     kernel_timeout: Annotated[float, Option(min=0.001, help="Seconds for one kernel on one problem.")] = 60,
     time_budget: Annotated[float | None, Option(min=0.001, help="Stop after this many seconds.")] = None,
+    top_k: Annotated[
+        int | None, Option(min=1, help="Only each shape's k best kernels by prediction.")
+    ] = None,
+    policy: Annotated[
+        str | None, Option(help="The model for --top-k. Default: fit one on the store.")
+    ] = None,
 ) -> None:
     """Compile, check and time kernels, and print the best for each problem as CSV."""
     from workbench.results.csv_file import check_writable, csv_text
@@ -74,6 +80,8 @@ def sweep(
             max_instances=max_instances,
             kernel_timeout_s=kernel_timeout,
             time_budget_s=time_budget,
+            top_k=top_k,
+            policy=policy,
         )
     except KeyboardInterrupt:
         print("Interrupted. The finished rows are stored, and the same command resumes.", file=sys.stderr)

@@ -1,6 +1,7 @@
-"""Plots of results. Each takes Results or their DataFrame, and gives a plain plotly Figure."""
+"""Plots of results, policies and scores. Each gives a plain plotly Figure."""
 
 from workbench.plots.grid import heatmap
+from workbench.plots.policies import kernel_budget, pick_map, policy_speedups
 from workbench.plots.shapes import speedups
 
-__all__ = ["heatmap", "speedups"]
+__all__ = ["heatmap", "kernel_budget", "pick_map", "policy_speedups", "speedups"]

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from typing import TYPE_CHECKING
 
 from workbench.engine.cells import Settings
 from workbench.formats.problems import ProblemSource
@@ -19,6 +20,9 @@ from workbench.workflows.execution import Controls, Execution
 from workbench.workflows.plan import Plan, plan_sweep
 from workbench.workflows.progress import ProgressBar
 from workbench.workflows.target import FamilySource, choose_target
+
+if TYPE_CHECKING:
+    from workbench.workflows.policy_loading import PolicySource
 
 
 def sweep(
@@ -37,6 +41,8 @@ def sweep(
     max_instances: int | None = None,
     kernel_timeout_s: float = 60,
     time_budget_s: float | None = None,
+    top_k: int | None = None,
+    policy: "PolicySource | None" = None,
     progress: bool = True,
 ) -> Results:
     """Compiles, checks and times every legal kernel of `space` on every problem, beside the vendor's library.
@@ -59,6 +65,8 @@ def sweep(
         max_instances: Sample at most this many of each family's kernels, evenly across its pipelines.
         kernel_timeout_s: How long checking and timing one kernel on one problem may take.
         time_budget_s: Stop after this long, with the results labelled as partial.
+        top_k: Compile and measure only the k kernels that a cost model ranks first for each problem.
+        policy: The `model` policy for `top_k`. None fits one on what the store holds.
         progress: Show notes and a progress bar.
     """
     started = time.monotonic()
@@ -70,12 +78,20 @@ def sweep(
         _check_number("max_instances", max_instances, int, least=1)
     if time_budget_s is not None:
         _check_number("time_budget_s", time_budget_s, float, least=0.001)
+    if top_k is not None:
+        _check_number("top_k", top_k, int, least=1)
+    elif policy is not None:
+        raise InputError("a policy guides a sweep only together with top_k")
 
     target = choose_target(family, arch, compile_only)
     plan = plan_sweep(
         problems, space, target, dtype=dtype, layout=layout, max_instances=max_instances, seed=seed
     )
     path = store_path(db)
+    if top_k is not None:
+        from workbench.workflows.guided import guide
+
+        plan = guide(plan, int(top_k), policy, path, mode)
     settings = Settings(target.arch, target.device, mode, int(seed), kernel_timeout_s)
     execution = Execution(plan, settings, path, fresh)
     deadline = started + (time_budget_s or math.inf)

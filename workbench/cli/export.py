@@ -1,0 +1,24 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+import workbench
+from workbench.cli import policy_options as shared
+
+
+def export(
+    policy: shared.Policy,
+    output: Annotated[
+        Path, Option("--output", "-o", help="A file; for vllm and sglang a folder.", show_default=False)
+    ],
+    format: Annotated[str, Option(help="json, csv, python, cpp, vllm or sglang.")] = "json",
+    problems: Annotated[list[str] | None, Option(help="Write a table over these shapes. Can repeat.")] = None,
+    db: Annotated[Path | None, Option(help="For vllm and sglang: results to score their lookup on.")] = None,
+    force: shared.Force = False,
+) -> None:
+    """Write a fitted policy in a form that needs neither this package nor a GPU, and print the files' paths."""
+    paths = workbench.load_policy(policy).export(
+        output, format, problems=problems or None, db=db, force=force
+    )
+    print(*paths, sep="\n")

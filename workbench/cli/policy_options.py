@@ -1,0 +1,47 @@
+"""What the commands on policies share."""
+
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from workbench.model.errors import InputError, one_line
+
+POLICY_HELP = "A policy file, a vLLM config, file.py:function, vendor, or a tile rule such as gfx1151."
+
+Policy = Annotated[str, Argument(metavar="POLICY", help=POLICY_HELP, show_default=False)]
+Db = Annotated[Path | None, Option(help="The result store. Default: your own; see doctor.")]
+Problems = Annotated[list[str] | None, Option(help="Only these shapes, with their weights. Can repeat.")]
+Force = Annotated[bool, Option("--force", help="Replace what exists.")]
+Device = Annotated[str | None, Option(help="Only this device's rows: part of its name, or its architecture.")]
+CuCount = Annotated[int | None, Option(help="Only the rows of a device with this many CUs.")]
+Layout = Annotated[str | None, Option(help="Only this layout's rows.")]
+Mode = Annotated[str | None, Option(help="Only this timing mode's rows.")]
+OutDtype = Annotated[str | None, Option(help="Only the rows with this output type.")]
+DOperands = Annotated[
+    str | None, Option(help="Only the rows with these, such as bias+residual, or '' for none.")
+]
+FastAccumulation = Annotated[
+    bool | None, Option(help="Only the rows with it, or without.", show_default=False)
+]
+Run = Annotated[str | None, Option(help="Only this run's rows: its number, or last.")]
+
+
+def run_named(text: str | None) -> Any:
+    if text not in (None, "last") and not (text.isascii() and text.isdecimal() and len(text) < 18):
+        raise InputError(f"run cannot be {one_line(text, 40)!r}; accepted: a run's number, or last")
+    return text if text in (None, "last") else int(text)
+
+
+@contextmanager
+def plain_warnings() -> Iterator[None]:
+    """One line each, with no source line."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"warning: {one_line(message)}", file=sys.stderr
+        )
+        yield

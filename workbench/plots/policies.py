@@ -1,0 +1,183 @@
+"""Plots of policies and their scores."""
+
+from itertools import cycle
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench.model.errors import InputError, unknown
+from workbench.plots.selection import shape_labels
+from workbench.plots.style import BLUE, GREY, ORANGE, category_axis, figure, plain
+
+_GRID = "rgba(128,128,128,0.2)"
+_COLOURS = (BLUE, "#E69F00", "#009E73", "#CC79A7", "#56B4E9", ORANGE, "#B8A800")
+_SYMBOLS = ("square", "circle", "diamond", "triangle-up", "cross", "triangle-down", "star", "hexagon")
+"""With the colours, whose count has no factor in common with theirs, these tell 56 tiles apart."""
+_MOST_LABELS = 60
+
+
+def policy_speedups(scores: Any, policy: str | None = None, dtype: str | None = None) -> go.Figure:
+    """A policy's speedup over the baseline on each shape, from the worst to the best.
+
+    Args:
+        scores: What `score_policies` gave.
+        policy, dtype: Choose where the scores have several.
+    """
+    every = _rows(scores, policy, dtype)
+    rows = every.dropna(subset="speedup").sort_values("speedup", kind="stable")
+    bars = go.Bar(
+        x=rows["shape"].tolist(),
+        y=(rows["speedup"] - 1).tolist(),
+        base=1,
+        marker_color=[
+            ORANGE if row.regression else BLUE if row.speedup >= 1 else GREY for row in rows.itertuples()
+        ],
+        hovertext=[
+            f"{row.shape}: {row.speedup:.3f}x<br>{plain(row.kernel)}<br>in place of {plain(row.baseline_kernel)}"
+            for row in rows.itertuples()
+        ],
+        hoverinfo="text",
+    )
+    counts = f"{len(every) - len(rows)} missing, {every['fitted'].sum()} with an (N, K) that was fitted on"
+    labelled = len(rows) <= _MOST_LABELS
+    return figure(
+        [bars],
+        f"Speedup of {every['policy'].iloc[0]} over {scores.baseline}",
+        f"{_where(scores, every)}. {len(every)} shapes: {counts}",
+        xaxis=category_axis("M x N x K" if labelled else "Shapes, by speedup") | {"showticklabels": labelled},
+        yaxis={"ticksuffix": "x", "automargin": True, "gridcolor": _GRID},
+        shapes=[{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line_color": GREY}],
+        height=420,
+    )
+
+
+def pick_map(scores: Any, policy: str | None = None, dtype: str | None = None) -> go.Figure:
+    """The held-out pick's tile over M and N, and beside it the speed that it loses to the best kernel.
+
+    Args:
+        scores: What `score_policies` gave.
+        policy, dtype: Choose where the scores have several.
+    """
+    every = _rows(scores, policy, dtype)
+    rows = every[every["held_out_kernel"].notna()].sort_values(["N", "K", "M"])
+    if rows.empty:
+        raise InputError(
+            "these scores have no held-out picks: that takes a sweep of two or more (N, K) groups"
+        )
+    rows = rows.assign(x=rows["M"].astype(str), y=rows["N"].astype(str) + " (" + rows["K"].astype(str) + ")")
+    lost = 100 * (1 - rows["efficiency"])
+    said = lost.map(lambda share: "never measured" if pd.isna(share) else f"loses {share:.1f}%")
+    rows = rows.assign(
+        lost=lost, hover=rows["shape"] + ": " + said + "<br>" + rows["held_out_kernel"].map(plain)
+    )
+    by_size = sorted(
+        rows.groupby("held_out_tile"), key=lambda pair: [s.zfill(10) for s in pair[0].split("x")]
+    )
+    traces = [
+        go.Scatter(
+            **{"x": own["x"].tolist(), "y": own["y"].tolist(), "hovertext": own["hover"].tolist()},
+            **{"name": plain(tile), "mode": "markers", "hoverinfo": "text", "showlegend": True},
+            marker={"color": colour, "symbol": symbol, "size": 11},
+        )
+        for (tile, own), colour, symbol in zip(by_size, cycle(_COLOURS), cycle(_SYMBOLS))
+    ]
+    heat = go.Heatmap(
+        **{"x": rows["x"].tolist(), "y": rows["y"].tolist(), "z": rows["lost"].tolist(), "xaxis": "x2"},
+        **{
+            "hovertext": rows["hover"].tolist(),
+            "hoverinfo": "text",
+            "hoverongaps": False,
+            "xgap": 1,
+            "ygap": 1,
+        },
+        **{
+            "zmin": 0,
+            "zmax": max(5.0, lost.fillna(0).max()),
+            "colorscale": [[0, "rgba(128,128,128,0.25)"], [1, ORANGE]],
+        },
+        colorbar={"title": {"text": "Lost"}, "ticksuffix": "%", "thickness": 12, "outlinewidth": 0},
+    )
+    ms, weights = [str(m) for m in sorted(set(rows["M"]))], rows["y"].unique().tolist()
+    across = category_axis("M") | {
+        "categoryorder": "array",
+        "categoryarray": ms,
+        "range": [-0.5, len(ms) - 0.5],
+    }
+    down = {
+        "categoryorder": "array",
+        "categoryarray": weights,
+        "range": [-0.5, len(weights) - 0.5],
+        "dtick": 1,
+    }
+    return figure(
+        [*traces, heat],
+        f"Held-out picks of {rows['policy'].iloc[0]}, and the speed that they lose",
+        _where(scores, rows),
+        xaxis=across | {"domain": [0, 0.49]},
+        xaxis2=across | {"domain": [0.51, 1], "anchor": "y"},
+        yaxis=category_axis("N (K)") | down | {"showgrid": True, "gridcolor": _GRID},
+        legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
+        height=max(420, 240 + 17 * len(weights)),
+    )
+
+
+def kernel_budget(policy: Any) -> go.Figure:
+    """How much efficiency a number of kernels allows on held-out shapes, and what a fitted policy reaches."""
+    rows = getattr(policy, "budgets", None)
+    if rows is None or rows.empty:
+        raise InputError("efficiency by budget needs a policy that was fitted on two or more (N, K) groups")
+    kernels = rows["kernels"].tolist()
+    traces = [
+        go.Scatter(
+            x=kernels,
+            y=rows[column].tolist(),
+            name=name,
+            mode="lines+markers",
+            line={"color": BLUE, "dash": dash},
+        )
+        for column, name, dash in (
+            ("mean", "Best of the budget, mean", "solid"),
+            ("p10", "Best of the budget, P10", "dot"),
+        )
+    ]
+    own = {"x": [max(1, len(policy.selector.kernels))], "y": [policy.held_out.mean], "mode": "markers"}
+    traces.append(
+        go.Scatter(
+            **own,
+            name=f"This {policy.recipe.kind}, mean",
+            marker={"color": ORANGE, "size": 13, "symbol": "star"},
+        )
+    )
+    return figure(
+        traces,
+        "Held-out efficiency against the kernel budget",
+        str(policy.scope),
+        xaxis={
+            "title": {"text": "Kernels"},
+            "type": "log",
+            "tickvals": sorted({*kernels, *own["x"]}),
+            "automargin": True,
+            "gridcolor": _GRID,
+        },
+        yaxis={"tickformat": ".1%", "automargin": True, "gridcolor": _GRID},
+        height=420,
+    )
+
+
+def _rows(scores: Any, policy: str | None, dtype: str | None) -> pd.DataFrame:
+    if not hasattr(scores, "baseline"):
+        raise InputError(f"this plot takes what score_policies gives, not a {type(scores).__name__}")
+    rows = scores.df
+    for column, wanted in (("policy", policy), ("dtype", dtype)):
+        known = rows[column].unique().tolist()
+        if wanted is None and len(known) > 1:
+            raise InputError(f"the scores have several; choose with {column}={' or '.join(map(repr, known))}")
+        if wanted is not None and wanted not in known:
+            raise unknown(column, wanted, known)
+        rows = rows[rows[column] == (wanted or known[0])]
+    return rows.assign(shape=shape_labels(rows))
+
+
+def _where(scores: Any, rows: pd.DataFrame) -> str:
+    return f"{rows['dtype'].iloc[0]} on {scores.setting['Device']}"

@@ -1,0 +1,102 @@
+"""A kernel that a policy can pick, with the shapes that it is legal on as data."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from workbench.model.config import Config
+from workbench.model.problem import MAX_SIZE
+from workbench.model.reading import BASELINE
+
+Shape = tuple[int, int, int]
+TILE_KNOBS = ("tile_m", "tile_n", "tile_k")
+
+
+@dataclass(frozen=True)
+class SizeRule:
+    """What a kernel asks of one of M, N and K."""
+
+    multiple_of: int = 1
+    minimum: int = 1
+    maximum: int = MAX_SIZE
+
+    def admits(self, size: int) -> bool:
+        return size % self.multiple_of == 0 and self.minimum <= size <= self.maximum
+
+    def covers(self, other: "SizeRule") -> bool:
+        within = self.minimum <= other.minimum and other.maximum <= self.maximum
+        return within and other.multiple_of % self.multiple_of == 0
+
+    def __and__(self, other: "SizeRule") -> "SizeRule":
+        return SizeRule(
+            math.lcm(self.multiple_of, other.multiple_of),
+            max(self.minimum, other.minimum),
+            min(self.maximum, other.maximum),
+        )
+
+
+SizeRules = tuple[SizeRule, ...]
+"""For M, N and K."""
+ANY_SIZES: SizeRules = (SizeRule(),) * 3
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """Its identity is its family and its config."""
+
+    family: str
+    config: Config
+    name: str = field(compare=False)
+    sizes: SizeRules = field(default=ANY_SIZES, compare=False)
+    never: frozenset[Shape] = field(default=frozenset(), compare=False)
+    """Shapes that `sizes` admit, and on which it did not run."""
+    only: frozenset[Shape] | None = field(default=None, compare=False)
+    """The shapes on which it passed, for a kernel whose rules `sizes` cannot express."""
+    rules_from: str = field(default="family", compare=False)
+    """family: declared. reject: found by asking a kernel file's `reject`. readings: by where it passed."""
+
+    def admits(self, shape: Shape) -> bool:
+        listed = shape not in self.never and (self.only is None or shape in self.only)
+        return listed and admitted(self.sizes, shape)
+
+    def covers(self, other: "Candidate") -> bool:
+        """Whether it is certain to be legal wherever `other` is."""
+        unlisted = self.only is None and self.never <= other.never
+        return unlisted and all(map(SizeRule.covers, self.sizes, other.sizes))
+
+    @property
+    def tile(self) -> str:
+        """Such as 128x128x32, or its name if it has no tile."""
+        sizes = [str(self.config[knob]) for knob in TILE_KNOBS if knob in self.config]
+        return "x".join(sizes) if len(sizes) > 1 else self.name
+
+    def count(self, knob: str) -> int:
+        """A knob that counts something. 1 where the kernel has no such knob, or means something else by it."""
+        value = self.config.get(knob)
+        return value if type(value) is int and 1 <= value <= MAX_SIZE else 1
+
+
+VENDOR = Candidate(BASELINE, Config(), BASELINE)
+
+
+def admitted(sizes: SizeRules, shape: Shape) -> bool:
+    return sizes[0].admits(shape[0]) and sizes[1].admits(shape[1]) and sizes[2].admits(shape[2])
+
+
+def reachable(ranking: Iterable[Candidate]) -> tuple[Candidate, ...]:
+    """Those that can be the first legal one. The vendor's library is always legal, so it ends the list."""
+    kept: list[Candidate] = []
+    for kernel in ranking:
+        if kernel == VENDOR:
+            break
+        if not any(earlier.covers(kernel) for earlier in kept):
+            kept.append(kernel)
+    return tuple(kept)
+
+
+def first_legal(ranking: Sequence[Candidate], shape: Shape) -> Candidate:
+    return next((kernel for kernel in ranking if kernel.admits(shape)), VENDOR)
+
+
+def shape_text(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))

@@ -1,0 +1,110 @@
+"""One scope's readings as a matrix of shapes by kernels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from workbench.model.reading import Stage, Status
+from workbench.policies.candidate import VENDOR, Candidate, Shape
+from workbench.policies.scope import Scope
+from workbench.results.winners import uncertainty
+
+Array = NDArray[Any]
+
+_SCREENING_SLACK = 1.04
+"""A screening reading that beats the final's winner by less than this is put down to its noise."""
+_JUST_BEHIND = 1.001
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    scope: Scope
+    shapes: tuple[Shape, ...]
+    kernels: tuple[Candidate, ...]
+    """The vendor's library is the last."""
+    weights: Array
+    latency_us: Array
+    """NaN where there is no `ok` reading."""
+    uncertainty: Array
+    final: Array
+    legal: Array
+    vendor_competes: bool
+
+    @classmethod
+    def of(cls, scope: Scope, cells: pd.DataFrame, kernels: Sequence[Candidate], vendor: bool) -> "Matrix":
+        """From one row a cell. Rows of other kernels than `kernels` and the vendor's are left out."""
+        everyone = (*kernels, VENDOR)
+        column = {(kernel.family, kernel.config.key): j for j, kernel in enumerate(everyone)}
+        ok = cells[cells["status"] == Status.OK]
+        columns = np.array([column.get(key, -1) for key in zip(ok["family"], ok["config"], strict=True)], int)
+        ok, columns = ok[columns >= 0], columns[columns >= 0]
+        sizes, rows = np.unique(ok[["M", "N", "K"]].to_numpy("int64"), axis=0, return_inverse=True)
+        shapes = tuple((m, n, k) for m, n, k in sizes.tolist())
+
+        def spread(values: pd.Series, blank: float | bool) -> Array:
+            table = np.full((len(shapes), len(everyone)), blank)
+            table[rows.ravel(), columns] = values.to_numpy(table.dtype)
+            return table
+
+        weights = np.ones(len(shapes))
+        weights[rows.ravel()] = ok["weight"].to_numpy(float)
+        latency_us = spread(ok["latency_us"], np.nan)
+        competes = vendor and not scope.yardstick and bool(np.isfinite(latency_us[:, -1]).any())
+        measured = (latency_us, spread(uncertainty(ok), 0.0), spread(ok["stage"] == Stage.FINAL, False))
+        return cls(scope, shapes, everyone, weights, *measured, legality(everyone, shapes), competes)
+
+    def take(self, rows: Array) -> "Matrix":
+        """Only the shapes at which `rows` is true."""
+        arrays = ("weights", "latency_us", "uncertainty", "final", "legal")
+        shapes = tuple(shape for shape, kept in zip(self.shapes, rows, strict=True) if kept)
+        return replace(self, shapes=shapes, **{name: getattr(self, name)[rows] for name in arrays})
+
+    @cached_property
+    def row(self) -> dict[Shape, int]:
+        return {shape: i for i, shape in enumerate(self.shapes)}
+
+    @cached_property
+    def column(self) -> dict[Candidate, int]:
+        return {kernel: j for j, kernel in enumerate(self.kernels)}
+
+    @cached_property
+    def groups(self) -> Array:
+        """A number for each shape's (N, K)."""
+        return np.unique(np.reshape(self.shapes, (-1, 3))[:, 1:], axis=0, return_inverse=True)[1].ravel()
+
+    @cached_property
+    def contest_us(self) -> Array:
+        """The latencies that compete. Finals decide, so a lucky screening reading is put just behind them."""
+        times = self.latency_us.copy()
+        if not self.vendor_competes:
+            times[:, -1] = np.nan
+        winner_us = np.fmin.reduce(np.where(self.final, times, np.nan), axis=1, keepdims=True)
+        lucky = ~self.final & (times <= winner_us) & (times * _SCREENING_SLACK > winner_us)
+        return np.where(lucky, winner_us * _JUST_BEHIND, times)
+
+    @cached_property
+    def best_us(self) -> Array:
+        return np.fmin.reduce(self.contest_us, axis=1)
+
+    @cached_property
+    def loss(self) -> Array:
+        """The logarithm of each cell's time over its shape's best. NaN where it is not known."""
+        return np.log(self.contest_us / self.best_us[:, None])
+
+    def efficiency(self, shape: Shape, kernel: Candidate) -> float:
+        """The best time over this kernel's. NaN if it was not measured, or is only a yardstick."""
+        if shape not in self.row or kernel not in self.column or (kernel == VENDOR and self.scope.yardstick):
+            return np.nan
+        i, j = self.row[shape], self.column[kernel]
+        picked_us = self.latency_us[i, j] if kernel == VENDOR else self.contest_us[i, j]
+        return float(np.minimum(1, self.best_us[i] / picked_us))
+
+
+def legality(kernels: Sequence[Candidate], shapes: Sequence[Shape]) -> Array:
+    admits = [[kernel.admits(shape) for kernel in kernels] for shape in shapes]
+    return np.array(admits, bool).reshape(len(shapes), len(kernels))

@@ -1,0 +1,93 @@
+"""What every policy offers."""
+
+import html
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from workbench.formats.problems import ProblemSource, load_problems
+from workbench.model.errors import InputError
+from workbench.model.problem import Problem
+from workbench.policies.candidate import Candidate, Shape
+
+
+@dataclass(frozen=True)
+class Pick:
+    """A policy's answer. For the vendor's library, `kernel` and `family` are "vendor"."""
+
+    kernel: str
+    family: str
+    knobs: dict[str, Any]
+    why: str
+
+    def __str__(self) -> str:
+        return self.kernel
+
+
+@dataclass(frozen=True)
+class Choice:
+    kernel: Candidate
+    why: str
+
+
+class Policy(ABC):
+    """Maps a shape to a legal kernel or to the vendor's library. `print(policy)` shows how."""
+
+    name: str
+
+    def pick(self, m: int | Problem, n: int | None = None, k: int | None = None) -> Pick:
+        """The kernel for M, N and K, or for a Problem."""
+        problem = m if isinstance(m, Problem) else Problem(m, n, k)  # type: ignore[arg-type]
+        choice = self._choose([problem])[0]
+        return Pick(choice.kernel.name, choice.kernel.family, dict(choice.kernel.config), choice.why)
+
+    def picks(self, problems: ProblemSource) -> pd.DataFrame:
+        """M, N, K, family, kernel, tile and why, for anything that `load_problems` takes."""
+        listed = load_problems(problems)
+        rows = [
+            (*shape_of(problem), choice.kernel.family, choice.kernel.name, choice.kernel.tile, choice.why)
+            for problem, choice in zip(listed, self._choose(listed), strict=True)
+        ]
+        return pd.DataFrame(rows, columns=["M", "N", "K", "family", "kernel", "tile", "why"])
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        format: str = "json",
+        *,
+        problems: ProblemSource | None = None,
+        db: str | os.PathLike[str] | None = None,
+        force: bool = False,
+    ) -> list[Path]:
+        """Writes a fitted policy, and gives the files' paths.
+
+        Args:
+            path: A file, or for vllm and sglang a folder.
+            format: json, csv, python, cpp, vllm or sglang.
+            problems: Write a table of the picks for these shapes. A `model` needs them for csv, python
+                and cpp.
+            db: For vllm and sglang: a result store on which to score their lookup rule.
+            force: Replace files that exist.
+        """
+        raise InputError(f"{self.name} is a rule, and only a fitted policy can be exported: fit one first")
+
+    @abstractmethod
+    def _choose(self, problems: Sequence[Problem]) -> list[Choice]:
+        """For many at once, since a kernel file's `reject` is asked in a worker."""
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(str(self))}</pre>"
+
+
+def shape_of(problem: Problem) -> Shape:
+    return problem.M, problem.N, problem.K
+
+
+def choices(policy: Policy, problems: Sequence[Problem]) -> list[Choice]:
+    """The picks as candidates, which is no part of the public surface."""
+    return policy._choose(problems)

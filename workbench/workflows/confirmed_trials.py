@@ -1,0 +1,119 @@
+"""Setting policies up to be confirmed on this machine's device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from workbench.families.base import Family
+from workbench.families.registry import FAMILY_NAMES
+from workbench.formats.problems import load_problems
+from workbench.model.errors import InputError, ToolchainError, unknown
+from workbench.model.problem import Problem
+from workbench.model.reading import BASELINE, MODES
+from workbench.policies.candidate import Shape
+from workbench.policies.policy import shape_of
+from workbench.policies.scope import Scope
+from workbench.policies.selection import single
+from workbench.workflows.catalogue import Catalogue
+from workbench.workflows.confirm import confirm
+from workbench.workflows.evidence import Evidence
+from workbench.workflows.kernel_files import cached_family
+from workbench.workflows.notes import warn
+from workbench.workflows.spaces import choose_dtype
+from workbench.workflows.target import Target, choose_target
+from workbench.workflows.trials import Done, Request, covers, swept
+
+
+def confirmed_trials(request: Request, seeds: Sequence[int], kernel_timeout_s: float, progress: bool) -> Done:
+    known = request.store.exists() and request.readings.has_timings
+    target = _target(request, known)
+    done = []
+    for scope in _scopes_here(request, target):
+        stored = request.readings.scopes() if known else []
+        evidence = request.evidence(scope) if scope in stored else None
+        catalogue = Catalogue.of(evidence) if evidence else Catalogue(scope)
+        families = {family.name: family for family in target.families}
+        # What was wrong in an earlier version of a kernel file says nothing of this one.
+        timed = {(source.family, source.source_hash) for source in evidence.sources} if evidence else set()
+        barred = [
+            k
+            for k in catalogue.barred
+            if k.family in families and (k.family, families[k.family].source_hash) in timed
+        ]
+        catalogue = Catalogue(
+            scope, families, [k for k in catalogue.measured if k.family in families], barred
+        )
+        weights = _weights(request, scope, evidence)
+        trial = request.trial(catalogue, weights, None)
+        cells = [(scope.problem(shape, weights[shape]), kernel) for shape, kernel in trial.cells()]
+        timings, rows = confirm(cells, catalogue, target, request.store, seeds, kernel_timeout_s, progress)
+        after = replace(request, results=request.store, run=None).evidence(scope) if evidence else None
+        done.append((replace(trial, timings=timings, matrix=after and swept(after)), rows))
+    return done
+
+
+def _target(request: Request, known: bool) -> Target:
+    """The families that were named; else those of the fitted policies; else those of the store."""
+    hashes = {source.family: source.source_hash for policy in request.fitted for source in policy.sources}
+    stored = request.readings.source_hashes() if known else {}
+    given = {family.name: family for family in request.families}
+    families: list[Family | str] = []
+    for name in dict.fromkeys([*(request.family_names or hashes or stored), *hashes]):
+        source_hash = hashes.get(name) or stored.get(name, "")
+        family = name if name in FAMILY_NAMES else given.get(name) or cached_family(name, source_hash)
+        if family is None:
+            raise InputError(f"the code of {name} is not at hand; give its kernel file with --family")
+        families += [family] * (name != BASELINE)
+    target = choose_target(families, None, compile_only=False)
+    if target.device is None:
+        raise ToolchainError(f"confirming needs a {target.arch.name} device, and none is here")
+    for family in target.families:
+        if hashes.get(family.name, family.source_hash) != family.source_hash:
+            warn(f"{family.name} has changed since the policy was fitted; its present code is timed")
+    return target
+
+
+def _scopes_here(request: Request, target: Target) -> list[Scope]:
+    device, filters = target.device, request.filters
+    assert device is not None
+    if filters.get("device", "").lower() not in f"{device.name} {device.arch}".lower():
+        raise InputError(f"confirming runs on {device}, which is not {filters['device']!r}")
+    if filters.get("mode", MODES[0]) not in MODES:
+        raise unknown("mode", filters["mode"], MODES)
+    where = (device.name, device.arch, device.cu_count)
+    kinds = [(policy.scope.problem((1, 1, 1)), policy.scope.mode) for policy in request.fitted]
+    kinds = [
+        (problem, mode) for problem, mode in kinds if problem.dtype in filters.get("dtype", [problem.dtype])
+    ]
+    if request.fitted and not kinds:
+        raise InputError(
+            f"{request.fitted[0].name} covers {request.fitted[0].scope.dtype}, not {filters['dtype'][0]}"
+        )
+    if not request.fitted:
+        listed = load_problems(
+            [(1, 1, 1)] if request.problems is None else request.problems,
+            layout=filters.get("layout"),
+            d_operands=filters["d_operands"].split("+") if filters.get("d_operands") else None,
+            fast_accumulation=filters.get("fast_accumulation"),
+        )
+        typed: list[Problem] = [
+            p.with_dtype(choose_dtype(target, dtype))
+            for p in listed
+            for dtype in filters.get("dtype", [p.dtype])
+        ]
+        kinds = [(problem, MODES[0]) for problem in typed]
+    scopes = list(
+        dict.fromkeys(Scope.of(problem, *where, filters.get("mode", mode)) for problem, mode in kinds)
+    )
+    return [
+        single([s for s in scopes if s.dtype == dtype]) for dtype in dict.fromkeys(s.dtype for s in scopes)
+    ]
+
+
+def _weights(request: Request, scope: Scope, evidence: Evidence | None) -> dict[Shape, float]:
+    if request.problems is not None:
+        return {shape_of(p): p.weight for p in load_problems(request.problems, dtype=scope.dtype)}
+    if evidence and evidence.matrix.shapes:
+        return dict(zip(evidence.matrix.shapes, evidence.matrix.weights.tolist(), strict=True))
+    if not request.fitted:
+        raise InputError("confirming needs shapes: give them with --problems (problems=)")
+    return {shape: 1.0 for policy in request.fitted if covers(policy, scope) for shape in policy.shapes}
