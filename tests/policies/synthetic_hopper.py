@@ -1,7 +1,7 @@
 """A SYNTHETIC sweep of the `hopper` default preset. No number in it was measured, and none is ever reported.
 
 It has effects that the cost model does not know: clusters placed within uneven groups of SMs, an L2 of
-limited size, a ramp for few stages, a clock that sags under load, and quirks of each kernel and of the vendor.
+limited size, a ramp for few stages, a clock that sags under load, and quirks of each kernel.
 """
 
 import math

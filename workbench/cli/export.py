@@ -17,7 +17,7 @@ def export(
     db: Annotated[Path | None, Option(help="For vllm and sglang: results to score their lookup on.")] = None,
     force: shared.Force = False,
 ) -> None:
-    """Write a fitted policy in a form that needs neither this package nor a GPU, and print the files' paths."""
+    """Write a fitted policy in a form that needs no package and no GPU, and print the files' paths."""
     paths = workbench.load_policy(policy).export(
         output, format, problems=problems or None, db=db, force=force
     )

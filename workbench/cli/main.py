@@ -18,8 +18,8 @@ INTERRUPTED = 130
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (lab.lab, doctor.doctor, shapes.shapes, expand.expand, sweep.sweep):
     app.command()(command)
-for command in (fit.fit, score.score, pick.pick, export.export):
-    app.command()(command)
+for policy_command in (fit.fit, score.score, pick.pick, export.export):
+    app.command()(policy_command)
 
 
 def _print_version(wanted: bool) -> None:

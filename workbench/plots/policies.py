@@ -7,8 +7,8 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.model.errors import InputError, unknown
-from workbench.plots.selection import shape_labels
 from workbench.plots.style import BLUE, GREY, ORANGE, category_axis, figure, plain
+from workbench.results.digest import shape_labels
 
 _GRID = "rgba(128,128,128,0.2)"
 _COLOURS = (BLUE, "#E69F00", "#009E73", "#CC79A7", "#56B4E9", ORANGE, "#B8A800")
@@ -34,7 +34,7 @@ def policy_speedups(scores: Any, policy: str | None = None, dtype: str | None = 
             ORANGE if row.regression else BLUE if row.speedup >= 1 else GREY for row in rows.itertuples()
         ],
         hovertext=[
-            f"{row.shape}: {row.speedup:.3f}x<br>{plain(row.kernel)}<br>in place of {plain(row.baseline_kernel)}"
+            f"{row.shape}: {row.speedup:.3f}x<br>{plain(row.kernel)}<br>was {plain(row.baseline_kernel)}"
             for row in rows.itertuples()
         ],
         hoverinfo="text",

@@ -35,7 +35,7 @@ class Losses:
         return Losses(self.shapes + other.shapes, self.kernels, weights, values)
 
     def with_fallback(self) -> Array:
-        """Where a kernel is illegal a later choice takes over, and is taken to lose what a typical one does."""
+        """Where a kernel is illegal a later choice takes over, taken to lose what a typical one does."""
         known = np.ma.masked_invalid(self.values)
         typical = np.ma.median(known, axis=1).filled(0)[:, None] + 0.01
         values = np.where(np.isfinite(self.values), self.values, typical)

@@ -71,7 +71,7 @@ class Candidate:
         return "x".join(sizes) if len(sizes) > 1 else self.name
 
     def count(self, knob: str) -> int:
-        """A knob that counts something. 1 where the kernel has no such knob, or means something else by it."""
+        """A knob that counts something. 1 where there is no such knob, or it means something else."""
         value = self.config.get(knob)
         return value if type(value) is int and 1 <= value <= MAX_SIZE else 1
 

@@ -89,13 +89,14 @@ class FittedPolicy(Policy):
         selector, groups = self.selector, len({shape[1:] for shape in self.shapes})
         leaves = f" in {len(selector.leaves)} leaves" if isinstance(selector, Tree) else ""
         score = self.held_out or "unknown: with one (N, K) group there is nothing to hold out"
+        whose = f" of the {self.recipe.kind} that it came from" * (self.recipe.kind != selector.kind)
         vendor = self.recipe.vendor and not self.scope.yardstick
         return [
             f"A {selector.kind} of {len(selector.kernels)} kernels{leaves}, for {self.scope}",
             f"Kernel source: {'; '.join(map(str, self.sources))}",
             f"Fitted on {len(self.shapes)} shapes in {groups} (N, K) groups, "
             f"{'with' if vendor else 'without'} the vendor's library competing",
-            f"Held-out efficiency{f' of the {self.recipe.kind}' * (self.recipe.kind != selector.kind)}: {score}",
+            f"Held-out efficiency{whose}: {score}",
         ]
 
     def summary(self) -> list[str]:
@@ -109,7 +110,7 @@ class FittedPolicy(Policy):
             )
         if unsure := sum(kernel.rules_from == "readings" for kernel in self.selector.kernels):
             lines.append(
-                f"Kept to shapes like those that they passed on, as their rules are not data: {unsure} kernels"
+                f"With unknown rules, so kept to shapes like those that they passed on: {unsure} kernels"
             )
         return lines
 

@@ -46,7 +46,9 @@ class Forest:
         ).fit(rows, targets, sample_weight=weights)
         try:  # The trees are not in scikit-learn's public interface, so what is read is checked.
             constant = float(estimator._baseline_prediction.item())
-            trees = [{"feature": [_LEAF], "number": [constant], "low": [0], "high": [0]}]
+            trees: list[dict[str, list[Any]]] = [
+                {"feature": [_LEAF], "number": [constant], "low": [0], "high": [0]}
+            ]
             trees += [_tree(predictor.nodes) for (predictor,) in estimator._predictors]
             agrees = np.allclose(cls(trees).predict(rows[:200]), estimator.predict(rows[:200]), atol=1e-4)
         except (AttributeError, ValueError):

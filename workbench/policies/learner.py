@@ -52,7 +52,7 @@ class Learner:
 
     @cached_property
     def losses(self) -> Losses:
-        """On the measured shapes. The gaps of sparse results are predicted, for fitting and never for a score."""
+        """On the measured shapes. Gaps in the results are predicted: for fitting, never for a score."""
         matrix, recipe = self._matrix, self._recipe
         values, pickable = matrix.loss, self._pickable(matrix.legal)
         gaps = pickable & np.isnan(values)
@@ -98,7 +98,7 @@ class Learner:
         )
 
     def _predicted(self, kernels: tuple[Candidate, ...]) -> Losses:
-        """The cost model's view of shapes around the measured ones. It keeps a tree from learning them by rote."""
+        """The cost model's view of shapes around the measured ones, lest a tree learn those by rote."""
         shapes, weights = self._neighbours
         pickable = self._pickable(legality(kernels, shapes))
         costs = np.where(pickable, self.costs.log_costs(shapes, kernels, fast=True), np.inf)

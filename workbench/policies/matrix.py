@@ -54,6 +54,9 @@ class Matrix:
         weights = np.ones(len(shapes))
         weights[rows.ravel()] = ok["weight"].to_numpy(float)
         latency_us = spread(ok["latency_us"], np.nan)
+        # Runs compare by the baseline beside each reading, or a busy machine would pass for a slow kernel.
+        drift = latency_us[:, -1:] / spread(ok["baseline_us"], np.nan)
+        latency_us *= np.where(np.isfinite(drift), drift, 1)
         competes = vendor and not scope.yardstick and bool(np.isfinite(latency_us[:, -1]).any())
         measured = (latency_us, spread(uncertainty(ok), 0.0), spread(ok["stage"] == Stage.FINAL, False))
         return cls(scope, shapes, everyone, weights, *measured, legality(everyone, shapes), competes)

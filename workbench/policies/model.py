@@ -65,6 +65,6 @@ class Model:
 
     def __str__(self) -> str:
         return (
-            f"The measured winner on {len(self.measured)} shapes. Elsewhere the least predicted cost, from a "
-            f"roofline with wave quantisation and a learned correction over {len(self.costs.features)} features."
+            f"The measured winner on {len(self.measured)} shapes. Elsewhere the least predicted cost, "
+            f"from a roofline with wave quantisation and a learned correction."
         )

@@ -33,7 +33,7 @@ _LINE = 110
 
 def policy_text(policy: FittedPolicy) -> str:
     kernels, validation = policy.selector.kernels, policy.validation
-    picked = [kernel for kernel in dict.fromkeys(validation.picks.values()) if kernel != VENDOR]
+    picked = sorted(set(validation.picks.values()) - {VENDOR}, key=lambda k: (k.family, k.config.key))
     place = {kernel: index for index, kernel in enumerate(picked)}
     curves = {"by_budget": validation.by_budget, "by_top_k": validation.by_top_k}
     held_out = validation.efficiency and {
@@ -84,7 +84,7 @@ def _version_1(data: Any, name: str) -> FittedPolicy:
     )
     sources = tuple(
         Source(
-            *(typed(source[key], str) for key in ("family", "source_hash", "compiler", "origin")),
+            **{key: typed(source[key], str) for key in ("family", "source_hash", "compiler", "origin")},
             aliases={ours: typed(theirs, str) for ours, theirs in source["aliases"].items()},
         )
         for source in data["sources"]

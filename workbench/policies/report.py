@@ -1,9 +1,9 @@
-"""Scores as plain text, Markdown and HTML. Each is made from the same blocks, and escapes every word in them."""
+"""Scores as plain text, Markdown and HTML. Each is made from the same blocks, and escapes all in them."""
 
 import html
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import pandas as pd
 
@@ -12,7 +12,7 @@ from workbench.policies.candidate import shape_text
 if TYPE_CHECKING:
     from workbench.policies.scores import Scores
 
-Block = str | list[str] | pd.DataFrame
+Block: TypeAlias = str | list[str] | pd.DataFrame
 """A heading, a list or a table."""
 
 _SHAPE = "Shape (M x N x K)"
@@ -103,7 +103,7 @@ def _figures(row: Any) -> dict[str, str]:
 
 
 def _shapes_table(rows: pd.DataFrame) -> pd.DataFrame:
-    """Datatypes share a line where they share both tiles. Where a tile stays, the kernels' names show the change."""
+    """Datatypes share a line where they share both tiles. Where a tile stays, names show the change."""
     lines: dict[tuple[Any, ...], dict[str, str]] = {}
     for row in rows.sort_values(["N", "K", "M"], kind="stable").itertuples():
         by_name = row.changed and row.tile == row.baseline_tile

@@ -43,7 +43,7 @@ class Scope:
         """A warning, if `other` is on another device."""
         if (self.device, self.arch, self.cu_count) == (other.device, other.arch, other.cu_count):
             return None
-        return f"was fitted on {self.where}, not on {other.where}: its picks may be slow there"
+        return f"was fitted on {self.where}, not on {other.where}: it may pick badly there"
 
     @property
     def yardstick(self) -> bool:

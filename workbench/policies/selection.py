@@ -47,7 +47,7 @@ class Selection:
 
     @cached_property
     def swept(self) -> set[tuple[int, ...]]:
-        """The shapes whose best kernel was searched for. Confirming times a few picks, and screens nothing."""
+        """The shapes whose best kernel was searched for. Confirming screens nothing."""
         rows = _within(self.history, self.scope)
         timed = rows[rows["status"] == Status.OK]
         searched = timed[(timed["stage"] != Stage.FINAL) | (timed["origin"] != "measured")]
@@ -74,7 +74,7 @@ class Readings:
 
     def source_hashes(self) -> dict[str, str]:
         """Each family's newest."""
-        rows = self._cells.sort_values("time", kind="stable")
+        rows = self._cells.sort_values(["last_run", "time"], kind="stable")
         return dict(zip(rows["family"], rows["source_hash"], strict=True))
 
     def scopes(self, **filters: Any) -> list[Scope]:
@@ -82,7 +82,9 @@ class Readings:
         return [_scope(row) for row in rows[_SCOPE].drop_duplicates().to_dict("records")]
 
     def select(self, scope: Scope, family: str | Sequence[str] | None = None) -> Selection:
-        cells = _within(self._filtered({"family": family}), scope).sort_values(["time", "run"], kind="stable")
+        cells = _within(self._filtered({"family": family}), scope).sort_values(
+            ["last_run", "time"], kind="stable"
+        )
         # An earlier source or compiler's kernels can no longer be had.
         versions = cells[["source_hash", "compiler"]]
         newest = cells.groupby(["M", "N", "K", "family"], sort=False)[list(versions)].transform("last")
@@ -146,4 +148,5 @@ def _within(rows: pd.DataFrame, scope: Scope) -> pd.DataFrame:
 
 
 def _scope(row: dict[str, Any]) -> Scope:
-    return Scope(**row | {"d_operands": tuple(filter(None, row["d_operands"].split("+")))})
+    row["d_operands"] = tuple(filter(None, row["d_operands"].split("+")))
+    return Scope(**row)

@@ -43,7 +43,7 @@ class Profile:
     otherwise: "Profile | None"
 
     def tile(self, shape: Shape, cu_count: int | None = None) -> tuple[Shape, str]:
-        """The tile, and why. Another `cu_count` scales this profile's grid sizes, not those of `otherwise`."""
+        """The tile, and why. Another `cu_count` scales this profile's grid sizes, not `otherwise`'s."""
         m, n, k = shape
         ladder = _SHORT_LADDER if k <= _SHORT_K else _LONG_LADDER
         feasible = [t for t in ladder if not (m % t[0] or n % t[1] or k % t[2]) and k >= 2 * t[2]]

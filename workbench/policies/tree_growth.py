@@ -1,4 +1,8 @@
-"""Growing a tree that loses the least time. A classifier would count a 1% miss like a 50% one."""
+"""Growing a tree that loses the least time. A classifier would count a 1% miss like a 50% one.
+
+It is grown too large on a softened loss, under which a split also earns by setting up a later one. Then each
+split is chosen again for the subtrees that it has, and the best subtree within the leaf limit is kept.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,52 +13,51 @@ import numpy as np
 from workbench.policies.budget import Losses
 from workbench.policies.candidate import Candidate, reachable
 from workbench.policies.matrix import Array
+from workbench.policies.splits import Splitter
 from workbench.policies.table import Ranking
 from workbench.policies.tree import SIZE_MEASURES, TILE_MEASURES, Feature, Node, Split, Tree
 
 _MAX_TILINGS = 16
 _MAX_DEPTH = 24
-_LEAST_GAIN = 1e-4
-"""Of the mean loss: a split that adds less than 0.01% of efficiency is following noise."""
-_PLAINER_BY = 1.02
-"""Features come from plain to involved, and a later one has to gain this much more."""
+_OVERGROWTH = 2
+_REFINEMENTS = 2
+_LEAF_PRICE = 5e-5
+"""Of the mean loss: a leaf that adds less efficiency than this is following noise."""
 
 
 @dataclass(eq=False)
 class _Branch:
     rows: Array
     depth: int
-    gain: float = 0
     feature: int = 0
     threshold: float = 0
-    children: tuple["_Branch", "_Branch"] | None = None
+    children: tuple["_Branch", ...] = ()
 
 
 def grow_tree(losses: Losses, cu_count: int, max_leaves: int) -> Tree:
-    """Best first: each step splits the leaf whose split saves the most."""
     features = _features(losses.kernels)
     m, n, k = np.array(losses.shapes, float).T
     values = np.array([feature.values(m, n, k, cu_count) for feature in features])
-    costs = losses.with_fallback() * (losses.weights / losses.weights.sum())[:, None]
-    root = _planned(np.arange(len(costs)), 0, values, costs)
-    leaves = [root]
-    while len(leaves) < max_leaves and (leaf := max(leaves, key=lambda each: each.gain)).gain > _LEAST_GAIN:
-        low = values[leaf.feature, leaf.rows] <= leaf.threshold
-        first, second = (_planned(leaf.rows[side], leaf.depth + 1, values, costs) for side in (low, ~low))
-        leaf.children = (first, second)
-        leaves.remove(leaf)
-        leaves += leaf.children
+    splitter = Splitter(values, losses.with_fallback(), losses.weights / losses.weights.sum())
+    root = _grown(splitter, _OVERGROWTH * max_leaves)
+    for _ in range(_REFINEMENTS):
+        _refine(root, splitter)
+    root = min(_prunings(root, splitter, max_leaves).values(), key=lambda pruning: pruning[0])[1]
+    _refine(root, splitter)
 
     def node(branch: _Branch) -> Node:
-        if branch.children is None:
-            return _ranking(losses, costs, branch.rows)
-        low, high = map(node, branch.children)
-        return low if low == high else Split(features[branch.feature], branch.threshold, low, high)
+        if not branch.children:
+            return _ranking(losses, splitter.costs, branch.rows)
+        low, high = (node(child) if len(child.rows) else None for child in branch.children)
+        if low is None or high is None or low == high:
+            return low if low is not None else high or ()
+        return Split(features[branch.feature], branch.threshold, low, high)
 
     return Tree(node(root), cu_count)
 
 
 def _features(kernels: Sequence[Candidate]) -> list[Feature]:
+    """From plain to involved."""
     every = dict.fromkeys((k.count("tile_m"), k.count("tile_n"), k.count("split_k")) for k in kernels)
     tilings = [tiling for tiling in every if tiling != (1, 1, 1)][:_MAX_TILINGS]
     return [
@@ -64,36 +67,60 @@ def _features(kernels: Sequence[Candidate]) -> list[Feature]:
     ]
 
 
-def _planned(rows: Array, depth: int, values: Array, costs: Array) -> _Branch:
-    """A leaf, with its best split."""
-    branch, own = _Branch(rows, depth), np.ascontiguousarray(costs[rows].T)
-    totals = own.sum(axis=1, keepdims=True)
-    if depth == _MAX_DEPTH or totals.min() - own.min(axis=0).sum() <= _LEAST_GAIN:
-        return branch
-    for feature, column in enumerate(values[:, rows]):
-        order = np.argsort(column, kind="stable")
-        ordered = column[order]
-        cuts = np.flatnonzero(ordered[1:] > ordered[:-1] * (1 + 1e-9))
-        if not len(cuts):
-            continue
-        below = own.take(order, axis=1).cumsum(axis=1).take(cuts, axis=1)
-        gains = totals.min() - below.min(axis=0) - (totals - below).min(axis=0)
-        if gains.max() > branch.gain * _PLAINER_BY:
-            cut = cuts[gains.argmax()]
-            branch.gain, branch.feature = float(gains.max()), feature
-            branch.threshold = _between(ordered[cut], ordered[cut + 1], is_m=feature == 0)
-    return branch
+def _sides(branch: _Branch, rows: Array, splitter: Splitter) -> tuple[Array, Array]:
+    low = splitter.values[branch.feature, rows] <= branch.threshold
+    return rows[low], rows[~low]
 
 
-def _between(low: float, high: float, is_m: bool) -> float:
-    """A short number near the middle. M is cut at the lower size, since one more row can start a tile."""
-    if is_m:
-        return float(low)
-    middle, slack = (low * high) ** 0.5, (high - low) / 4
-    rounded = (float(f"{middle:.{digits}g}") for digits in range(1, 13))
-    return next(
-        (value for value in rounded if low <= value < high and abs(value - middle) <= slack), float(low)
-    )
+def _grown(splitter: Splitter, max_leaves: int) -> _Branch:
+    """Best first: each step splits the leaf whose split saves the most."""
+    root = _Branch(np.arange(len(splitter.costs)), 0)
+    plans = {root: splitter.for_new_leaves(root.rows)}
+    while len(plans) < max_leaves and plans[leaf := max(plans, key=lambda each: plans[each].gain)].gain > 0:
+        _, leaf.feature, leaf.threshold = plans.pop(leaf)
+        leaf.children = tuple(_Branch(rows, leaf.depth + 1) for rows in _sides(leaf, leaf.rows, splitter))
+        for child in leaf.children:
+            plans[child] = splitter.for_new_leaves(child.rows if child.depth < _MAX_DEPTH else child.rows[:0])
+    return root
+
+
+def _refine(branch: _Branch, splitter: Splitter) -> None:
+    def costs(subtree: _Branch, rows: Array) -> Array:
+        """What these rows would lose in it, with the picks that its leaves have now."""
+        if not subtree.children:
+            return splitter.costs[rows, splitter.costs[subtree.rows].sum(axis=0).argmin()]
+        low, found = splitter.values[subtree.feature, rows] <= subtree.threshold, np.empty(len(rows))
+        for child, side in zip(subtree.children, (low, ~low), strict=True):
+            found[side] = costs(child, rows[side]) if side.any() else 0
+        return found
+
+    if branch.children:
+        extra = costs(branch.children[0], branch.rows) - costs(branch.children[1], branch.rows)
+        if better := splitter.for_subtrees(branch.rows, extra, branch.feature, branch.threshold):
+            branch.feature, branch.threshold = better
+            _reroute(branch, splitter)
+        for child in branch.children:
+            _refine(child, splitter)
+
+
+def _reroute(branch: _Branch, splitter: Splitter) -> None:
+    for child, rows in zip(branch.children, _sides(branch, branch.rows, splitter), strict=False):
+        child.rows = rows
+        _reroute(child, splitter)
+
+
+def _prunings(branch: _Branch, splitter: Splitter, max_leaves: int) -> dict[int, tuple[float, _Branch]]:
+    """For each number of leaves, the subtree that loses the least, and its loss."""
+    loss = float(splitter.costs[branch.rows].sum(axis=0).min())
+    best = {1: (loss + _LEAF_PRICE, _Branch(branch.rows, branch.depth))}
+    if branch.children:
+        lows, highs = (_prunings(child, splitter, max_leaves) for child in branch.children)
+        for i, (low_loss, low) in lows.items():
+            for j, (high_loss, high) in highs.items():
+                if i + j <= max_leaves and low_loss + high_loss < best.get(i + j, best[1])[0]:
+                    split = _Branch(branch.rows, branch.depth, branch.feature, branch.threshold, (low, high))
+                    best[i + j] = (low_loss + high_loss, split)
+    return best
 
 
 def _ranking(losses: Losses, costs: Array, rows: Array) -> Ranking:

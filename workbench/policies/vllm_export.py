@@ -79,15 +79,15 @@ def _knobs(policy: FittedPolicy, consumer: str) -> dict[Candidate, dict[str, Any
 
 
 def _entry(policy: FittedPolicy, shape: Shape, knobs: Mapping[Candidate, Mapping[str, int]]) -> Candidate:
-    """The policy's first choice that they can use. It is never replaced by one that the policy did not rank."""
+    """The policy's first choice that they can use. Nothing that it did not rank is put in its place."""
     for kernel in policy.selector.rank(shape)[0]:
         depth, rule = knobs[kernel]["BLOCK_SIZE_K"], kernel.sizes[0]
         any_m = rule == SizeRule() and kernel.only is None and all(s[1:] != shape[1:] for s in kernel.never)
         if depth > 0 and FP8_BLOCK % depth == 0 and any_m and kernel.admits(shape):
             return kernel
     raise InputError(
-        f"the policy's pick for {shape_text(shape)} must be legal for every M, with a BLOCK_SIZE_K that divides "
-        f"{FP8_BLOCK}, since their lookup has no fallback; sweep and fit only such configs"
+        f"the policy's pick for {shape_text(shape)} must be legal for every M, as their lookup has no "
+        f"fallback, and its BLOCK_SIZE_K must divide {FP8_BLOCK}; sweep and fit only such configs"
     )
 
 

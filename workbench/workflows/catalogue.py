@@ -104,6 +104,8 @@ class Catalogue:
             stray = next(name for name in self._in_our_words(wish, family.name, knobs) if name not in knobs)
             advice = "; a kernel file can map it to its own with ALIASES" * bool(wish.preset)
             raise InputError(f"{unknown(f'knob of {family.name}', stray, knobs)}{advice}")
+        if wish.knobs is None and (self.families or self.measured):
+            raise InputError(f"{wish.why}, and no kernel here has that name; return its knobs instead")
         knobs_text = "_".join(f"{knob}={value}" for knob, value in (wish.knobs or {}).items())
         return Candidate("", wish.knobs or Config(name=wish.name), wish.name or knobs_text)
 

@@ -32,7 +32,7 @@ MAX_POLICIES = FINALISTS - 1
 
 class _Confirmation(Execution):
     def _resume(self, store: Store, problem: Problem) -> Job:
-        """All go straight to the final, as if they had tied: it checks them, and times them in alternation."""
+        """All go straight to the final, as if they had tied: it checks them, and times them in turn."""
         job = super()._resume(store, problem)
         return Job(problem, screened_us=dict.fromkeys(job.todo, 1.0))
 

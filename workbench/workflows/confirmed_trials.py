@@ -47,7 +47,7 @@ def confirmed_trials(request: Request, seeds: Sequence[int], kernel_timeout_s: f
         cells = [(scope.problem(shape, weights[shape]), kernel) for shape, kernel in trial.cells()]
         timings, rows = confirm(cells, catalogue, target, request.store, seeds, kernel_timeout_s, progress)
         after = replace(request, results=request.store, run=None).evidence(scope) if evidence else None
-        done.append((replace(trial, timings=timings, matrix=after and swept(after)), rows))
+        done.append((replace(trial, timings=timings, matrix=swept(after) if after else None), rows))
     return done
 
 

@@ -10,7 +10,7 @@ from workbench.families.registry import FAMILY_NAMES, builtin_family
 from workbench.families.user.family import UserFamily
 from workbench.model.architecture import Architecture, architectures
 from workbench.model.config import Config
-from workbench.model.constraints import datatype_violation
+from workbench.model.constraints import ShapeConstraint, datatype_violation
 from workbench.model.reading import BASELINE, Status
 from workbench.policies.candidate import ANY_SIZES, Candidate, Shape, SizeRule, SizeRules, admitted
 from workbench.policies.fitted import Source
@@ -66,7 +66,8 @@ def architecture_named(name: str) -> Architecture:
 
 def declared_rules(family: Family, config: Config, scope: Scope) -> SizeRules | None:
     """A family may build for each alignment. A config must then be legal in every build that it can meet."""
-    arch, by_class = architecture_named(scope.arch), {}
+    arch = architecture_named(scope.arch)
+    by_class: dict[tuple[int, ...], Sequence[ShapeConstraint]] = {}
     for m, n, k in product((0, 1), repeat=3):
         signature = family.signature(scope.problem((_ALIGNED_SIZE + m, _ALIGNED_SIZE + n, _ALIGNED_SIZE + k)))
         if not (family.reject_signature(arch, signature) or family.reject(config, arch, signature)):

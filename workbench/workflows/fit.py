@@ -104,7 +104,7 @@ def families_named(
     """Their names in a store, and those that were given as code."""
     if source is None:
         return None, []
-    listed = list(source) if isinstance(source, list | tuple) else [source]
+    listed: list[Any] = list(source) if isinstance(source, list | tuple) else [source]
     loaded = [load_family(each) if _is_code(each) else Path(str(each)).name for each in listed]
     names = [each if isinstance(each, str) else each.name for each in loaded]
     return names or None, [each for each in loaded if isinstance(each, Family)]

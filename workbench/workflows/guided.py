@@ -1,6 +1,6 @@
 """Guided sweeps: only the kernels that a cost model ranks first are compiled and measured."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from workbench.engine.cells import Kernel
@@ -69,7 +69,7 @@ def guide(plan: Plan, top_k: int, source: PolicySource | None, store: Path, mode
     held_out = policy.validation.by_top_k.get(top_k)
     note = f"Guided: only each shape's {top_k} kernels of least predicted cost."
     note += f" Their held-out efficiency was {held_out}." if held_out else ""
-    return NarrowedPlan(**vars(plan) | {"warnings": (*plan.warnings, note)}, chosen=chosen)
+    return NarrowedPlan(**vars(replace(plan, warnings=(*plan.warnings, note))), chosen=chosen)
 
 
 def _fitted_here(plan: Plan, scope: Scope, store: Path) -> FittedPolicy:
@@ -87,7 +87,7 @@ def _fitted_here(plan: Plan, scope: Scope, store: Path) -> FittedPolicy:
 
 
 def _legal(plan: Plan) -> dict[Problem, list[Kernel]]:
-    """A kernel file's `reject` is asked first, so that no place among the k goes to a kernel that it refuses."""
+    """A kernel file's `reject` is asked first, so that no place goes to a kernel that it refuses."""
     legal = {
         problem: [
             kernel

@@ -1,4 +1,4 @@
-"""A user's kernel file, for a policy: finding the version that was timed, and asking its `reject` in a worker."""
+"""A user's kernel file: finding the version that was timed, and asking its `reject` in a worker."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache, partial

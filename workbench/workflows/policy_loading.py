@@ -51,9 +51,7 @@ def load_policy(
     policy = source if isinstance(source, Policy) else _read(source)
     if isinstance(policy, FittedPolicy):
         if arch is not None and canonical_name(arch) != policy.scope.arch:
-            warn(
-                f"{policy.name} was fitted on {policy.scope.where}, not on {arch}: its picks may be slow there"
-            )
+            warn(f"{policy.name} was fitted on {policy.scope.where}, not on {arch}: it may pick badly there")
         if dtype is not None and (asked := Problem(1, 1, 1, dtype).dtype) != policy.scope.dtype:
             raise InputError(f"{policy.name} covers {policy.scope.dtype}, not {asked}")
     if isinstance(policy, RulePolicy) and (policy is not source or family or arch or dtype):

@@ -5,19 +5,18 @@ from typing import Any
 
 import pandas as pd
 
-from workbench import __version__
 from workbench.formats.problems import ProblemSource
 from workbench.model.errors import InputError
-from workbench.model.reading import BASELINE, Status
+from workbench.model.reading import BASELINE
 from workbench.policies.fitted import FittedPolicy
 from workbench.policies.policy import Policy
 from workbench.policies.scores import Scores
-from workbench.policies.scoring import Trial
 from workbench.policies.selection import ResultSource, Run
 from workbench.workflows.confirm import MAX_POLICIES
 from workbench.workflows.confirmed_trials import confirmed_trials
 from workbench.workflows.fit import checked_filters, families_named
 from workbench.workflows.policy_loading import PolicySource, read_unbound
+from workbench.workflows.score_setting import notes, setting
 from workbench.workflows.sweep import _check_number as check_number
 from workbench.workflows.target import FamilySource
 from workbench.workflows.trials import Request, stored_trials
@@ -57,7 +56,8 @@ def score_policies(
         progress: With `confirm`: say what is being measured.
         filters: As for `fit_policy`. `dtype` may be a list, and each is then scored apart.
     """
-    listed = list(map(read_unbound, policies if isinstance(policies, list | tuple) else [policies]))  # type: ignore[list-item]
+    sources: list[Any] = list(policies) if isinstance(policies, list | tuple) else [policies]
+    listed = list(map(read_unbound, sources))
     if not listed:
         raise InputError("there is no policy to score")
     if confirm and len(listed) > MAX_POLICIES:
@@ -87,8 +87,8 @@ def score_policies(
     return Scores(
         rows,
         rival.name,
-        _setting(trials, cells, seeds if confirm else None, request),
-        _notes(trials, rows, confirm),
+        setting(trials, cells, seeds if confirm else None, request),
+        notes(trials, rows, confirm),
     )
 
 
@@ -98,59 +98,3 @@ def _named(policies: Sequence[Policy]) -> dict[str, Policy]:
         name if names.count(name) == 1 else f"{name} ({names[: place + 1].count(name)})": policies[place]
         for place, name in enumerate(names)
     }
-
-
-def _setting(
-    trials: Sequence[Trial], cells: pd.DataFrame, seeds: Sequence[int] | None, request: Request
-) -> dict[str, str]:
-    scope, timed = trials[0].scope, cells[cells["status"] == Status.OK]
-    versions = timed[["family", "compiler", "source_hash"]].drop_duplicates().to_numpy().tolist()
-    tools = [
-        f"{name}: {compiler or 'unknown compiler'}" + f", source {code}" * bool(code and name != BASELINE)
-        for name, compiler, code in versions
-    ]
-    if seeds:
-        timing = f"measured now, each pick checked and then timed in shuffled alternation; seeds {seeds[0]} and {seeds[1]}"
-    else:
-        runs = request.readings.runs.loc[sorted(timed["run"].unique())]
-        used = ", ".join(str(int(seed)) for seed in runs["seed"].dropna().unique()) or "unknown"
-        timing = f"{' and '.join(timed['origin'].unique())} earlier, in runs {', '.join(map(str, runs.index))}; seeds {used}"
-    return {
-        "Device": f"{scope.where}, driver {', '.join(filter(None, timed['driver'].unique())) or 'unknown'}",
-        "Problems": "; ".join(trial.scope.what for trial in trials),
-        "Versions": "; ".join([f"gemm-workbench {__version__}", *tools]),
-        "Times": f"{scope.mode} mode, {timing}",
-    }
-
-
-def _notes(trials: Sequence[Trial], rows: pd.DataFrame, confirmed: bool) -> list[str]:
-    notes = []
-    for trial in trials:
-        matrix, dtype = trial.matrix, trial.scope.dtype
-        if matrix is None or not matrix.shapes:
-            notes.append(
-                f"Efficiency in {dtype} is unknown: it needs a sweep, to find each shape's best kernel."
-            )
-        else:
-            measured = int(pd.DataFrame(matrix.latency_us[:, :-1]).count(axis=1).median())
-            beside = " and the vendor's library" * matrix.vendor_competes
-            notes.append(
-                f"Efficiency in {dtype} is against the best of the measured kernels (median {measured} a shape){beside}."
-            )
-        if trial.scope.yardstick:
-            notes.append(
-                f"In {dtype} the vendor's library does only part of the job: a yardstick, never a rival."
-            )
-        if trial.barred:
-            notes.append(
-                f"Wrong or failing in {dtype}, so never counted, nor picked by a rule: {len(trial.barred)} kernels."
-            )
-    if rows["fitted"].any() and not confirmed:
-        notes.append(
-            "The speedups include fitted shapes, perhaps on the readings that the fit saw. The held-out figures do not."
-        )
-    if unscored := int((rows["fitted"] & rows["held_out_kernel"].isna()).sum()):
-        notes.append(f"No held-out pick is known for {unscored} rows whose (N, K) a fit had seen.")
-    if (rows[["status", "baseline_status"]] == "missing").any(axis=None):
-        notes.append("A missing pick was never measured, and is in no mean. Confirming measures it.")
-    return notes

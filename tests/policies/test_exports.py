@@ -1,0 +1,211 @@
+import csv
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import workbench
+from workbench.formats.vllm import KNOBS
+
+HOSTILE = '=x"; */ \\ ??/ """ \'\n#error é {{ 1 }}'
+A, B, C = (16, 64, 64), (512, 64, 64), (64, 128, 128)
+
+PYTHON = """
+import json, sys
+sys.path.insert(0, ".")
+from selector import select
+print(json.dumps([select(*map(int, line.split())) for line in sys.stdin]))
+"""
+CPP = """
+#include "selector.hpp"
+#include <iostream>
+int main() {
+    for (long long m, n, k; std::cin >> m >> n >> k; std::cout << '\\0') {
+        const auto* kernel = gemm_policy::select(m, n, k);
+        std::cout << (kernel ? kernel->name : "vendor");
+        for (std::size_t i = 0; kernel && i < kernel->knob_count; ++i)
+            std::cout << '|' << kernel->knobs[i].name << '=' << kernel->knob(kernel->knobs[i].name)->text;
+    }
+}
+"""
+
+
+@pytest.fixture
+def agree(tmp_path, tool):
+    """Holds both exports against the policy. The Python runs with no site packages."""
+
+    def agree(policy, shapes, problems=None):
+        picks = [policy.pick(*shape) for shape in shapes]
+        given = {"input": "".join(f"{m} {n} {k}\n" for m, n, k in shapes), "cwd": tmp_path, "text": True}
+        policy.export(tmp_path / "selector.py", "python", problems=problems)
+        answers = json.loads(subprocess.check_output([sys.executable, "-I", "-S", "-c", PYTHON], **given))
+        assert answers == [None if p.family == "vendor" else [p.kernel, p.knobs] for p in picks]
+        policy.export(tmp_path / "selector.hpp", "cpp", problems=problems)
+        (tmp_path / "main.cpp").write_text(CPP)
+        flags = ["-std=c++17", "-O2", "-Wall", "-Wextra", "-Wpedantic", "-Werror"]
+        subprocess.run([tool("g++"), *flags, "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
+        texts = [
+            [f"{k}={v if isinstance(v, str) else json.dumps(v)}" for k, v in p.knobs.items()] for p in picks
+        ]
+        expected = ["|".join([p.kernel, *knobs]) for p, knobs in zip(picks, texts, strict=True)]
+        assert subprocess.check_output([tmp_path / "main"], **given).split("\0")[:-1] == expected
+        return {pick.kernel for pick in picks}
+
+    return agree
+
+
+@pytest.mark.parametrize("kind", ["table", "tree"])
+def test_python_and_cpp_pick_as_the_policy_does(fitted, kind, agree, random_shapes, tmp_path):
+    policy = fitted[kind]
+    assert len(agree(policy, random_shapes(10_000, policy.shapes))) > 5
+    for name in ("selector.py", "selector.hpp"):
+        for part in ("SYNTHETIC Hopper", "bf16", "source synthetic", f"{policy.held_out.mean:.1%}"):
+            assert part in (tmp_path / name).read_text()
+
+
+def test_a_model_exports_as_a_table_over_named_shapes(fitted, agree, random_shapes, tmp_path):
+    with pytest.raises(workbench.InputError, match="name its shapes"):
+        fitted["model"].export(tmp_path / "x.py", "python")
+    shapes = random_shapes(100)
+    assert len(agree(fitted["model"], shapes, shapes)) > 5
+
+
+@pytest.mark.parametrize("kind", ["table", "tree"])
+def test_names_stay_text_and_listed_shapes_hold(plant, kind, agree, tmp_path):
+    odd, skipped = ((HOSTILE, HOSTILE), ("ratio", 0.5), ("flag", True), ("none", None)), (32, 64, 64)
+    db = plant(
+        {s: {odd: 1, "vendor": 2} for s in (A, B, C)} | {skipped: {odd: "skipped", "vendor": 2}},
+        device=HOSTILE,
+    )
+    policy = workbench.fit_policy(db, kind)
+    assert len(agree(policy, [A, B, C, skipped, (48, 64, 64)])) == 2
+    with policy.export(tmp_path / "x.csv", "csv")[0].open(newline="") as file:
+        row = next(csv.DictReader(file))
+    assert row["device"] == row[f"'{HOSTILE}"] == f"'{HOSTILE}"
+    assert (row["M"], row["dtype"], row["source_hash"], "held_out_mean" in row) == ("16", "bf16", "1", True)
+
+
+@pytest.mark.parametrize("kind", ["table", "tree"])
+def test_a_policy_that_always_takes_the_vendor_exports(plant, kind, agree):
+    assert agree(workbench.fit_policy(plant({A: {"k": 9, "vendor": 1}}), kind), [A, B]) == {"vendor"}
+
+
+def test_exports_use_a_kernel_files_own_knob_names_and_load_as_policies(tiled, tmp_path):
+    policy = workbench.fit_policy(tiled[1], vendor=False)
+    path = policy.export(tmp_path / "mine.py", "python")[0]
+    assert workbench.load_policy(f"{path}:select").pick(64, 64, 64).knobs == {"BM": 64, "BN": 32}
+    assert not workbench.score_policies(f"{path}:select", tiled[1], baseline=policy).df["changed"].any()
+
+
+@pytest.mark.parametrize("kind", ["table", "tree", "model"])
+def test_a_file_round_trips(fitted, kind, tmp_path, random_shapes):
+    path = fitted[kind].export(tmp_path / "policy.json")[0]
+    loaded, shapes = workbench.load_policy(path), random_shapes(100, fitted[kind].shapes[:20])
+    assert loaded.picks(shapes).equals(fitted[kind].picks(shapes))
+    assert loaded.export(tmp_path / "again.json")[0].read_text() == path.read_text()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("released").glob("*.json")), ids=lambda p: p.name
+)
+def test_released_files_keep_their_picks(path):
+    """These files, fitted on synthetic data, are never written again."""
+    with path.with_suffix(".csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert workbench.load_policy(path).picks(rows)["kernel"].tolist() == [row["kernel"] for row in rows]
+
+
+@pytest.mark.parametrize("kind", ["table", "tree", "model"])
+def test_a_damaged_file_is_refused_or_still_works(plant, kind, tmp_path):
+    db = plant({s: {"a": 1 + s[0] / 100, "b": 2, "vendor": 3} for s in (A, B, C)})
+    path, rng, refused = tmp_path / "policy.json", random.Random(0), 0
+    text = workbench.fit_policy(db, kind).export(path)[0].read_text()
+    for _ in range(150):
+        node = data = json.loads(text)
+        while True:
+            key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+            if not (node[key] and isinstance(node[key], dict | list)) or rng.random() < 0.15:
+                break
+            node = node[key]
+        node[key] = rng.choice([None, -7, 0, 10**30, "); import os #", [], {}, float("nan")])
+        path.write_text(json.dumps(data))
+        try:
+            policy = workbench.load_policy(path)
+        except workbench.InputError:
+            refused += 1
+            continue
+        assert policy.pick(*A).kernel in str(policy) + str(data)
+        policy.export(tmp_path / "again.json", force=True)
+        compile(
+            policy.export(tmp_path / "x.py", "python", problems=[A], force=True)[0].read_text(), "x", "exec"
+        )
+    assert refused > 50
+    path.write_text(text.replace('"version": 1', '"version": 2'))
+    with pytest.raises(workbench.InputError, match="newer release"):
+        workbench.load_policy(path)
+
+
+def test_nothing_is_overwritten_unasked_and_a_store_never(fitted, write, synthetic_db):
+    path = write("kept.py", "mine")
+    with pytest.raises(workbench.InputError, match="--force"):
+        fitted["tree"].export(path, "python")
+    assert path.read_text() == "mine"
+    assert "def select" in fitted["tree"].export(path, "python", force=True)[0].read_text()
+    assert list(path.parent.iterdir()) == [path]
+    with pytest.raises(workbench.InputError, match="database"):
+        fitted["tree"].export(synthetic_db, force=True)
+
+
+BLOCK_KERNEL = """
+    import time
+    import numpy as np
+
+    DEVICE, DTYPES = "cpu", ["fp8_block"]
+    ALIASES = {"tile_m": "BLOCK_SIZE_M"}
+    SPACE = {"BLOCK_SIZE_M": [16, 64], "BLOCK_SIZE_N": 64, "BLOCK_SIZE_K": 128, "GROUP_SIZE_M": 1}
+    SPACE |= {"num_warps": 4, "num_stages": 3}
+
+    def gemm(a, b, out, *, a_scale, b_scale, BLOCK_SIZE_M, **rest):
+        out[:] = (a.astype("f4") * a_scale) @ (b.astype("f4") * b_scale).T
+        time.sleep(0.005 * ((BLOCK_SIZE_M == 16) != (len(a) <= 16)))
+"""
+
+
+def test_vllm_files_round_trip_through_their_naming_and_lookup(write, db, tmp_path):
+    results = workbench.sweep(
+        "8x128x128,16x128x128,64x128x128", family=write("block.py", BLOCK_KERNEL), db=db
+    )
+    policy, device = workbench.fit_policy(results, "table"), results.df["device"][0].replace(" ", "_")
+    for consumer, block in (("vllm", "[128,128]"), ("sglang", "[128, 128]")):
+        config, side = policy.export(tmp_path / consumer, consumer, db=db)
+        assert config.name == f"N=128,K=128,device_name={device},dtype=fp8_w8a8,block_shape={block}.json"
+        entries = json.loads(config.read_text())
+        assert [(m, list(knobs)) for m, knobs in entries.items()] == [
+            (m, list(KNOBS)) for m in ("8", "16", "64")
+        ]
+        assert [knobs["BLOCK_SIZE_M"] for knobs in entries.values()] == [
+            policy.pick(m, 128, 128).knobs["tile_m"] for m in (8, 16, 64)
+        ]
+        assert "block.py" in side.read_text()
+        assert "own entry withheld" in side.read_text()
+    assert not workbench.score_policies(tmp_path / "vllm", db, baseline=policy).df["changed"].any()
+    config.unlink()
+    with pytest.raises(workbench.InputError, match="exists"):
+        policy.export(tmp_path / "sglang", "sglang")
+    assert not config.exists()
+
+
+def test_vllm_is_refused_for_another_kernel(fitted, plant, tmp_path):
+    with pytest.raises(workbench.InputError, match="timed hopper in bf16"):
+        fitted["tree"].export(tmp_path / "out", "vllm")
+    for family, knobs, cause in (
+        ("a.py", "k", "exactly the knobs"),
+        ("b.py", tuple((k, 256) for k in KNOBS), "divide 128"),
+    ):
+        db = plant({(16, 128, 128): {knobs: 1}}, dtype="fp8_block", family=family)
+        with pytest.raises(workbench.InputError, match=cause):
+            workbench.fit_policy(db, family=family).export(tmp_path / "out", "vllm")
+    assert not (tmp_path / "out").exists()
