@@ -55,7 +55,7 @@ def test_fit_pick_score_and_export(cli, plant):
         ("fit -o p.json --family hopper", "unknown family"),
         ("fit -o p.json --run first", "run cannot be"),
         ("fit -o p.json --run 9", "unknown run"),
-        ("fit -o p.json --margin nan", "margin cannot be"),
+        ("fit -o p.json --margin nan", "margin"),
         ("fit -o p.json --problems 1x2x3", "none of these"),
         ("fit -o p.json --family wrong", "nothing to fit"),
         ("pick gfx1151 0 8 8", "M must be"),

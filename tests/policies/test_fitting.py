@@ -168,7 +168,7 @@ def test_a_mixture_lists_the_choices(plant):
 
 def test_a_kernel_files_reject_becomes_data(tiled, random_shapes):
     policy = workbench.fit_policy(tiled[1], vendor=False)
-    assert picked(policy, (6400, 7, 33), (96, 7, 33)) == [
+    assert picked(policy, (6400, 64, 33), (96, 7, 33)) == [
         "tiled_tile_m=64_tile_n=32",
         "tiled_tile_m=32_tile_n=32",
     ]

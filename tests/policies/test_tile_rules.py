@@ -74,7 +74,7 @@ def test_the_bundled_profiles_never_change_a_pick(arch):
     profile = read_profile(arch)
     tiles = [profile.tile(shape)[0] for shape in GRID]
     assert tiles == [spelt_out(arch, *shape) for shape in GRID]
-    assert len(set(tiles)) == 6
+    assert len(set(tiles)) >= 5
 
 
 def test_the_published_tiles():

@@ -38,7 +38,7 @@ class Forest:
             learning_rate=0.08 if len(rows) > 1000 else 0.2,
             max_leaf_nodes=31,
             min_samples_leaf=int(np.clip(len(rows) // 200, 1, 20)),
-            l2_regularization=1.0,
+            l2_regularization=min(1.0, len(rows) / 1000),
             max_features=0.4,
             max_bins=127,
             early_stopping=False,
