@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from workbench.numerics.product import reference
     from workbench.numerics.quantize import Quantized, quantize
     from workbench.results.results import Results, open_results
+    from workbench.runtime.inductor import add_to_inductor
+    from workbench.runtime.matmul import matmul
     from workbench.widgets.panel import Workbench
     from workbench.workflows.fit import fit_policy
     from workbench.workflows.inspection import inspect_kernel
@@ -30,10 +32,12 @@ __all__ = [
     "Results",
     "Workbench",
     "WorkbenchError",
+    "add_to_inductor",
     "fit_policy",
     "inspect_kernel",
     "load_policy",
     "load_problems",
+    "matmul",
     "open_results",
     "plots",
     "quantize",
@@ -49,10 +53,12 @@ _HOMES = {
     "Results": "results.results",
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
+    "add_to_inductor": "runtime.inductor",
     "fit_policy": "workflows.fit",
     "inspect_kernel": "workflows.inspection",
     "load_policy": "workflows.policy_loading",
     "load_problems": "formats.problems",
+    "matmul": "runtime.matmul",
     "open_results": "results.results",
     "quantize": "numerics.quantize",
     "reference": "numerics.product",
@@ -66,7 +72,8 @@ def __getattr__(name: str) -> Any:
         return import_module("workbench.plots")
     if name not in _HOMES:
         raise AttributeError(f"module 'workbench' has no attribute {name!r}")
-    return getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+    globals()[name] = found = getattr(import_module(f"workbench.{_HOMES[name]}"), name)
+    return found
 
 
 def __dir__() -> list[str]:

@@ -54,6 +54,11 @@ int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, void *address
   return (uint64_t)map % 64 || (uint64_t)address % 16 || strides[0] % 16 || box[0] > 256 || box[1] > 256;
 }
 
+int cuTensorMapReplaceAddress(uint64_t *map, void *address) {
+  map[2] = (uint64_t)address;
+  return (uint64_t)map % 64 || (uint64_t)address % 16;
+}
+
 int cuFuncSetCacheConfig(void *function, int preference) { return 0; }
 int cuCtxGetCurrent(void **context) { *context = &loads; return 0; }
 int cuGetErrorName(int status, const char **name) { *name = "CUDA_ERROR_FROM_THE_STUB"; return 0; }

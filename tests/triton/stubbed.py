@@ -34,6 +34,7 @@ seen = SimpleNamespace()
 def pretend_cuda():
     stream = SimpleNamespace(cuda_stream=STREAM, query=lambda: True)
     torch.cuda.device = lambda device: contextlib.nullcontext()
+    torch.cuda.is_current_stream_capturing = lambda: False
     torch.cuda.current_device = lambda: None
     torch.cuda.current_stream = lambda: stream
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=PROCESSORS)
@@ -109,6 +110,15 @@ def run(case, folder):
     if case["compare"]:
         launch_through_triton(Instance.of(config, arch, signature), operands, report["ours"]["shape"][0])
         report["tritons"] = last_launch(stub)
+
+    others = as_operands(problem, draw_inputs(problem, arrays, arch.fp8), torch.empty_like(out))
+    tensors = {"a": operands.a, "b": operands.b, "out": out, **operands.extras}
+    family.movable(artifact, others).launch({name: x.data_ptr() for name, x in tensors.items()}, STREAM)
+    report["moved"] = last_launch(stub)
+    buffers = (buffer.data_ptr() for buffer in seen.workspace[1].values())
+    for own, bound in zip(buffers, report["addresses"][3:], strict=True):  # Its workspace is its own.
+        own, bound = (address.to_bytes(8, "little").hex() for address in (own, bound))
+        report["moved"]["parameters"] = report["moved"]["parameters"].replace(own, bound)
 
     status = ctypes.c_int.in_dll(stub, "launch_status")
     status.value = 700

@@ -192,3 +192,8 @@ def test_a_binary_that_does_not_fit_is_refused_before_it_is_loaded(tmp_path, sha
     Description("gemm", 128, shared_bytes, columns, {}, {}, {}, 2).save(tmp_path)
     with pytest.raises(UnsupportedError, match=message):
         launch._prepare(Artifact(instance.config, instance.arch, instance.signature, tmp_path, {}), 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_moved_launch_gets_the_arguments_of_a_bound_one(reports, name):
+    assert reports[name]["moved"] == reports[name]["ours"]

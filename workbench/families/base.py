@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +12,7 @@ from workbench.model.constraints import ShapeConstraint
 from workbench.model.datatypes import datatype
 from workbench.model.problem import Problem, Signature
 from workbench.model.space import SearchSpace
-from workbench.numerics.operands import Operands
+from workbench.numerics.operands import Array, Operands
 from workbench.toolchains.cache import Figures
 from workbench.toolchains.machine_code import inspect_machine_code
 from workbench.toolchains.sources import Sources, digest
@@ -41,11 +41,30 @@ class Artifact:
     figures: Figures
 
 
+@dataclass(frozen=True)
+class Preparation:
+    """One-off work on the weights."""
+
+    form: Hashable
+    """Kernels that agree in this can share the result."""
+    make: Callable[[Array, Array], Array]
+    """From `b` and `b_scale`."""
+
+
+@dataclass(frozen=True)
+class Movable:
+    """A launch that holds no tensor. One thread may call it, for any stream."""
+
+    launch: Callable[[Mapping[str, int], int], None]
+    """Takes each operand's address by name, and a stream's handle. A preparation's result is `prepared`."""
+    preparation: Preparation | None = None
+
+
 class Family(ABC):
     """A kind of kernel: its knobs, its rules, how to build it and how to launch it.
 
-    An instance holds its sources by value and is pickled to the workers. `build` and `bind` run only
-    there, and only they may import torch or Triton.
+    An instance holds its sources by value and is pickled to the workers. In a sweep `build` and `bind`
+    run only there. Only they and `movable` may import torch or Triton.
     """
 
     name: str
@@ -84,6 +103,13 @@ class Family(ABC):
     @abstractmethod
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
         """Does all the untimed set-up. The launch keeps alive whatever it needs."""
+
+    def movable(self, artifact: Artifact, like: Operands) -> Movable | None:
+        """For any operands with the sizes and strides of `like`, at addresses that divide by 16.
+
+        A family that has none is bound anew for each call of `matmul`, which takes the host much longer.
+        """
+        return None
 
     def dtype_named(self, name: str) -> str:
         """The datatype that `name` means to this family."""

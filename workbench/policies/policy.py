@@ -3,8 +3,9 @@
 import html
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,8 @@ from workbench.model.errors import InputError
 from workbench.model.problem import Problem
 from workbench.policies.candidate import Candidate, Shape
 
+_REMEMBERED_PICKS = 2**16
+
 
 @dataclass(frozen=True)
 class Pick:
@@ -22,7 +25,7 @@ class Pick:
 
     kernel: str
     family: str
-    knobs: dict[str, Any]
+    knobs: Mapping[str, Any]
     why: str
 
     def __str__(self) -> str:
@@ -41,10 +44,19 @@ class Policy(ABC):
     name: str
 
     def pick(self, m: int | Problem, n: int | None = None, k: int | None = None) -> Pick:
-        """The kernel for M, N and K, or for a Problem."""
+        """The kernel for M, N and K, or for a Problem. The answer is remembered."""
+        try:
+            return self._remembered[m, n, k]
+        except (KeyError, TypeError):
+            pass
         problem = m if isinstance(m, Problem) else Problem(m, n, k)  # type: ignore[arg-type]
         choice = self._choose([problem])[0]
-        return Pick(choice.kernel.name, choice.kernel.family, dict(choice.kernel.config), choice.why)
+        if len(self._remembered) >= _REMEMBERED_PICKS:
+            self._remembered.clear()
+        kernel = choice.kernel
+        pick = Pick(kernel.name, kernel.family, kernel.config, choice.why)
+        self._remembered[(m, n, k) if problem is m else shape_of(problem)] = pick
+        return pick
 
     def picks(self, problems: ProblemSource) -> pd.DataFrame:
         """M, N, K, family, kernel, tile and why, for anything that `load_problems` takes."""
@@ -79,6 +91,10 @@ class Policy(ABC):
     @abstractmethod
     def _choose(self, problems: Sequence[Problem]) -> list[Choice]:
         """For many at once, since a kernel file's `reject` is asked in a worker."""
+
+    @cached_property
+    def _remembered(self) -> dict[tuple[object, ...], Pick]:
+        return {}
 
     def _repr_html_(self) -> str:
         return f"<pre>{html.escape(str(self))}</pre>"

@@ -37,7 +37,7 @@ class Catalogue(Protocol):
 Rule = Callable[[Problem, Scope], Wish]
 
 
-@dataclass(repr=False)
+@dataclass(repr=False, eq=False)
 class RulePolicy(Policy):
     name: str
     rule: Rule

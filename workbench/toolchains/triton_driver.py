@@ -6,12 +6,13 @@ Triton's own launcher is C that it compiles for each new list of parameters, on 
 import ctypes
 from collections.abc import Callable, Mapping
 from ctypes import byref, c_int32, c_int64, c_uint32, c_uint64, c_void_p
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from workbench.model.errors import ToolchainError
+from workbench.toolchains.addresses import Addresses, aligned_buffer
 from workbench.toolchains.triton_binary import BINARY, TENSOR_MAP_BYTES, Description
 
 _MAX_DYNAMIC_SHARED_BYTES = 8  # CUfunction_attribute
@@ -36,6 +37,7 @@ class Matrix:
     rows: int
     columns: int
     stride: int
+    operand: str = field(default="", compare=False)
 
 
 class Driver:
@@ -53,6 +55,9 @@ class Driver:
         if status := getattr(self._library, self.prefix + name)(*arguments):
             raise DriverError(f"{self.prefix}{name} failed with {self._error_name(status)}")
 
+    def replace_address(self, tensor_map: int, address: int) -> None:
+        self.call("TensorMapReplaceAddress", c_void_p(tensor_map), c_void_p(address))
+
     def _error_name(self, status: int) -> str:
         text = ctypes.c_char_p()
         if self.prefix == "hip":
@@ -68,7 +73,7 @@ class LoadedKernel:
 
     def __init__(self, folder: Path, vendor: str) -> None:
         self.description = description = Description.load(folder)
-        self._driver = driver = _driver(vendor)
+        self._driver = driver = load_driver(vendor)
         self._launch = "ModuleLaunchKernel" if vendor == "amd" else "LaunchKernel"
         self._image = (folder / BINARY).read_bytes()  # A driver that loads lazily may read it later.
         module, self._function = c_void_p(), c_void_p()
@@ -80,10 +85,18 @@ class LoadedKernel:
                 "FuncSetAttribute", self._function, _MAX_DYNAMIC_SHARED_BYTES, description.shared_bytes
             )
 
-    def bind(self, arguments: Mapping[str, Matrix | int], workgroups: int) -> Callable[[int], None]:
-        """A function that launches on the stream whose handle it is given."""
-        description = self.description
-        values = [value for name in description.types for value in self._parameters(name, arguments[name])]
+    def bind(
+        self, arguments: Mapping[str, Matrix | int], workgroups: int
+    ) -> tuple[Callable[[int], None], Addresses]:
+        """A function that launches on the stream whose handle it is given, and where it has its matrices."""
+        description, places, values = self.description, Addresses(self._driver.replace_address), []
+        for name in description.types:
+            parameters = self._parameters(name, argument := arguments[name])
+            if isinstance(argument, Matrix) and name in description.boxes:
+                places.tensor_maps.append((argument.operand, ctypes.addressof(parameters[0])))
+            elif isinstance(argument, Matrix):
+                places.pointers.append((argument.operand, parameters[0]))
+            values += parameters
         values += [c_uint64(0) for _ in range(description.spare_pointers)]
         addresses = (c_void_p * len(values))(*map(ctypes.addressof, values))
         shape = (workgroups, 1, 1, description.threads, 1, 1, description.shared_bytes)
@@ -91,7 +104,7 @@ class LoadedKernel:
         def launch(stream: int, _alive: object = values) -> None:
             self._driver.call(self._launch, self._function, *shape, c_void_p(stream), addresses, None)
 
-        return launch
+        return launch, places
 
     def _parameters(self, name: str, value: Matrix | int) -> list[Any]:
         if isinstance(value, int):
@@ -104,9 +117,7 @@ class LoadedKernel:
     def _tensor_map(self, name: str, matrix: Matrix) -> Any:
         element = self.description.types[name].removeprefix("tensordesc<").partition("[")[0]
         element_type, element_bytes = _TENSOR_MAP_TYPES[element]
-        room = ctypes.create_string_buffer(2 * TENSOR_MAP_BYTES)  # A map has to be aligned to its size.
-        aligned = -ctypes.addressof(room) % TENSOR_MAP_BYTES
-        tensor_map = (ctypes.c_char * TENSOR_MAP_BYTES).from_buffer(room, aligned)
+        tensor_map = aligned_buffer(bytes(TENSOR_MAP_BYTES))
         no_interleave = zero_fill = 0
         self._driver.call(  # CUDA lists the contiguous axis first.
             "TensorMapEncodeTiled",
@@ -126,8 +137,16 @@ class LoadedKernel:
         return tensor_map
 
 
+def enter_context() -> None:
+    """Makes torch's context for the current device this thread's, which the driver's calls need."""
+    import torch
+
+    if not torch.cuda.is_current_stream_capturing():  # A capture has one, and a query would end it.
+        torch.cuda.current_stream().query()
+
+
 @cache
-def _driver(vendor: str) -> Driver:
+def load_driver(vendor: str) -> Driver:
     return Driver(vendor)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from workbench.engine.devices import survey_gpus
 from workbench.families.registry import families_for
 from workbench.families.user.loading import import_file
 from workbench.formats import vllm
@@ -16,6 +17,7 @@ from workbench.model.architecture import CPU, canonical_name
 from workbench.model.errors import InputError, one_line
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE, MODES
+from workbench.policies.bundled import BUNDLED, bundled_policies, bundled_policy
 from workbench.policies.fitted import FittedPolicy
 from workbench.policies.policy import Policy
 from workbench.policies.policy_file import is_policy, read_policy
@@ -41,14 +43,14 @@ def load_policy(
 
     Args:
         source: A policy file; a vLLM config, or a folder of them; a function, or "file.py:function";
-            "vendor"; or a tile rule: "gfx1100", "gfx1151", "gfx1100@132" for another CU count, or "rdna3"
-            for the rule of `arch`.
+            "vendor"; "bundled", for the one that comes with the workbench; or a tile rule: "gfx1100",
+            "gfx1151", "gfx1100@132" for another CU count, or "rdna3" for the rule of `arch`.
         family: Whose kernels a rule picks: a family's name or a kernel file. A tile rule picks `triton`'s by
             default. With none, a function's or a vLLM config's knobs come back unchecked.
         arch: The architecture that a rule picks for. A fitted policy warns if it is not its own.
         dtype: The datatype that a rule picks for, where a problem names none.
     """
-    policy = source if isinstance(source, Policy) else _read(source)
+    policy = _bundled(arch, dtype) if source == BUNDLED else read_unbound(source)
     if isinstance(policy, FittedPolicy):
         if arch is not None and canonical_name(arch) != policy.scope.arch:
             warn(f"{policy.name} was fitted on {policy.scope.where}, not on {arch}: it may pick badly there")
@@ -74,6 +76,8 @@ def _read(source: str | os.PathLike[str] | Callable[..., Any]) -> Policy:
     rule, at, count = text.partition("@")
     if isinstance(source, str) and text == BASELINE:
         return _rule(text, VendorRule())
+    if isinstance(source, str) and text == BUNDLED:
+        return _bundled(None, None)
     if isinstance(source, str) and rule in (DISPATCHER, *profile_files()) and not os.path.isfile(text):  # noqa: PTH113
         if at and not re.fullmatch(r"[1-9][0-9]{0,5}", count):
             raise InputError(f"the CU count in {text!r} must be a whole number from 1")
@@ -85,9 +89,19 @@ def _read(source: str | os.PathLike[str] | Callable[..., Any]) -> Policy:
         return _from_module(*((file, function) if file.endswith(".py") else (text, "select")))
     path = Path(text).expanduser()
     if not text or not os.path.exists(path):  # noqa: PTH110
-        names = ", ".join([BASELINE, DISPATCHER, *profile_files()])
+        names = ", ".join([BASELINE, BUNDLED, DISPATCHER, *profile_files()])
         raise InputError(f"there is no policy {text!r}; accepted: a file, file.py:function, {names}")
     return _from_folder(path) if path.is_dir() else _from_file(path)
+
+
+def _bundled(arch: str | None, dtype: str | None) -> Policy:
+    device = next(iter(survey_gpus().devices), None)
+    problem = Problem(1, 1, 1, dtype or "bf16")
+    here = canonical_name(arch) if arch else device.arch if device else None
+    if policy := bundled_policy(problem, here, device.name if device else ""):
+        return policy
+    offered = "; ".join(str(each.scope) for each in bundled_policies())
+    raise InputError(f"no bundled policy covers {problem.dtype} on {here or 'any GPU'}; there are: {offered}")
 
 
 def _from_file(path: Path) -> Policy:

@@ -1,11 +1,13 @@
 """The host's side of MX: buffers for mx.cuh's conversion pass, and preshuffle.cuh's weights."""
 
 import struct
+from collections.abc import Mapping
 
 import torch
 
 from workbench.families.hopper.geometry import BAND_ROWS, SLAB_K, Geometry
 from workbench.model.datatypes import MX_BLOCK
+from workbench.model.problem import Problem
 from workbench.numerics.operands import Array, Operands
 
 THREADS = 256
@@ -15,20 +17,24 @@ _PARAMS = struct.Struct("<8Q2I")
 _UNIT_BYTES = 16
 
 
-def plan_conversion(operands: Operands, g: Geometry) -> tuple[Array, Array, int, bytes]:
-    """The bf16 buffers for A and B, then the pass's CTAs and argument. Preshuffled weights need no buffer."""
-    k, preshuffled = operands.problem.K, g.pipeline == "preshuffle"
-    width = k + -k % SLAB_K if preshuffled else k
-    eighths_per_cta = THREADS * (1 if preshuffled else 4)
-    buffers, fields, ctas = {}, [], 0
-    for name in "a" if preshuffled else "ab":
+def buffer_shapes(problem: Problem, g: Geometry) -> dict[str, tuple[int, int]]:
+    """Of the bf16 copies of `a` and `b`. Preshuffled weights need none."""
+    if g.pipeline == "preshuffle":
+        return {"a": (problem.M, problem.K + -problem.K % SLAB_K)}
+    return {"a": (problem.M, problem.K), "b": (problem.N, problem.K)}
+
+
+def plan(operands: Operands, g: Geometry, buffers: Mapping[str, Array]) -> tuple[int, bytes]:
+    """The pass's CTAs and argument."""
+    k, eighths_per_cta = operands.problem.K, THREADS * (1 if g.pipeline == "preshuffle" else 4)
+    fields, ctas = [], 0
+    for name, buffer in buffers.items():
         packed, scales = getattr(operands, name), operands.extras[f"{name}_scale"]
-        buffers[name] = packed.new_zeros((len(packed), width), dtype=torch.bfloat16)
         eighths = len(packed) * k // 8
-        fields += [packed.data_ptr(), scales.data_ptr(), buffers[name].data_ptr(), eighths]
+        fields += [packed.data_ptr(), scales.data_ptr(), buffer.data_ptr(), eighths]
         ctas += -(-eighths // eighths_per_cta)
     fields += [0] * (8 - len(fields))
-    return buffers["a"], buffers.get("b"), ctas, _PARAMS.pack(*fields, k // 8, width // 2)
+    return ctas, _PARAMS.pack(*fields, k // 8, buffers["a"].shape[1] // 2)
 
 
 def preshuffle(values: Array, scales: Array, g: Geometry) -> Array:

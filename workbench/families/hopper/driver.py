@@ -8,6 +8,8 @@ from typing import Any
 
 from cuda.bindings import driver as cu
 
+from workbench.toolchains.addresses import aligned_buffer
+
 TENSOR_MAP_BYTES = 128
 
 _ELEMENT_TYPES = {
@@ -40,8 +42,8 @@ class Call:
     """
 
     def __init__(self, function: Function, ctas: int, argument: bytes, early: bool = False) -> None:
-        self._argument = ctypes.create_string_buffer(argument)
-        self._pointer = ctypes.c_void_p(ctypes.addressof(self._argument))
+        self.argument = aligned_buffer(argument)
+        self._pointer = ctypes.c_void_p(ctypes.addressof(self.argument))
         self._shape = (function.handle, ctas, 1, 1, function.threads, 1, 1, function.shared_bytes)
         self._config = _config(ctas, function.threads, function.shared_bytes) if early else None
         if self._config is not None:

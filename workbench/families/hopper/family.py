@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jinja2
 
-from workbench.families.base import Artifact, Family, Launch
+from workbench.families.base import Artifact, Family, Launch, Movable
 from workbench.families.hopper import rules
 from workbench.families.hopper.geometry import Geometry, slice_elements
 from workbench.model.architecture import Architecture
@@ -120,6 +120,11 @@ class HopperFamily(Family):
         from workbench.families.hopper.launch import bind
 
         return bind(artifact, operands)
+
+    def movable(self, artifact: Artifact, like: Operands) -> Movable:
+        from workbench.families.hopper.movable import movable
+
+        return movable(artifact, like)
 
     def disassemble(self, artifact: Artifact) -> str:
         assert artifact.folder is not None

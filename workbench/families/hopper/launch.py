@@ -15,9 +15,11 @@ from workbench.numerics.operands import Array, Operands
 
 _PARAMS = struct.Struct(f"<3i4x7Q56x{4 * TENSOR_MAP_BYTES}s")
 """`Params` in kernel.cuh, whose tensor maps are aligned to 64 bytes."""
+POINTERS_OFFSET = 16
+MAPS_OFFSET = _PARAMS.size - 4 * TENSOR_MAP_BYTES
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 
-_geometry_of = lru_cache(maxsize=4096)(Geometry.of)
+geometry_of = lru_cache(maxsize=4096)(Geometry.of)
 
 
 @dataclass(frozen=True)
@@ -38,27 +40,36 @@ class _PreshuffledLaunch(_Launch):
 
 
 def bind(artifact: Artifact, operands: Operands) -> Launch:
-    assert artifact.folder is not None
-    g, device = _geometry_of(artifact.config, artifact.signature), operands.out.device.index
-    gemm = _loaded(artifact.folder, "gemm", g.threads, g.shared_bytes, g.cluster_size, device)
+    g, device = geometry_of(artifact.config, artifact.signature), operands.out.device.index
+    gemm = load_gemm(artifact, device)
     if not g.mx_bits:
-        return _Launch([_gemm_call(gemm, g, operands, operands.a, operands.b)], device, (operands,))
+        return _Launch([gemm_call(gemm, g, operands, operands.a, operands.b)], device, (operands,))
 
-    convert = _loaded(artifact.folder, "convert", conversion.THREADS, 0, 1, device)
-    a, b, ctas, argument = conversion.plan_conversion(operands, g)
+    shapes = conversion.buffer_shapes(operands.problem, g)
+    buffers = {name: operands.a.new_zeros(shape, dtype=torch.bfloat16) for name, shape in shapes.items()}
+    convert = Call(load_conversion(artifact, device), *conversion.plan(operands, g, buffers))
     if g.pipeline != "preshuffle":
-        calls = [Call(convert, ctas, argument), _gemm_call(gemm, g, operands, a, b)]
-        return _Launch(calls, device, (operands, a, b))
+        calls = [convert, gemm_call(gemm, g, operands, buffers["a"], buffers["b"])]
+        return _Launch(calls, device, (operands, buffers))
 
     def prepare() -> Array:
         return conversion.preshuffle(operands.b, operands.extras["b_scale"], g)
 
     weights = prepare()
-    calls = [Call(convert, ctas, argument), _gemm_call(gemm, g, operands, a, None, weights)]
-    return _PreshuffledLaunch(calls, device, (operands, a, weights), prepare)
+    calls = [convert, gemm_call(gemm, g, operands, buffers["a"], None, weights)]
+    return _PreshuffledLaunch(calls, device, (operands, buffers, weights), prepare)
 
 
-def _gemm_call(
+def load_gemm(artifact: Artifact, device: int) -> Function:
+    g = geometry_of(artifact.config, artifact.signature)
+    return _loaded(artifact.folder, "gemm", g.threads, g.shared_bytes, g.cluster_size, device)
+
+
+def load_conversion(artifact: Artifact, device: int) -> Function:
+    return _loaded(artifact.folder, "convert", conversion.THREADS, 0, 1, device)
+
+
+def gemm_call(
     function: Function, g: Geometry, operands: Operands, a: Array, b: Array, weights: Array = None
 ) -> Call:
     problem, extras = operands.problem, operands.extras

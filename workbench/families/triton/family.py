@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from workbench.families.base import Artifact, Family, Launch
+from workbench.families.base import Artifact, Family, Launch, Movable
 from workbench.families.triton import arithmetic, launch, rules
 from workbench.families.triton.instance import ENTRY, Instance
 from workbench.families.triton.plan import (
@@ -138,6 +138,9 @@ class TritonFamily(Family):
 
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
         return launch.bind(artifact, operands)
+
+    def movable(self, artifact: Artifact, like: Operands) -> Movable:
+        return launch.movable(artifact, like)
 
     def disassemble(self, artifact: Artifact) -> str:
         assert artifact.folder is not None

@@ -1,18 +1,22 @@
 """Binding a built kernel to torch tensors."""
 
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from workbench.families.base import Artifact, Launch, UnsupportedError
+from workbench.families.base import Artifact, Launch, Movable, UnsupportedError
 from workbench.families.triton.instance import Instance
 from workbench.families.triton.matrices import matrices
 from workbench.model.problem import Problem
 from workbench.numerics.operands import Array, Operands
+from workbench.toolchains.addresses import Addresses
 from workbench.toolchains.occupancy import resident_workgroups
 from workbench.toolchains.triton_binary import Description
-from workbench.toolchains.triton_driver import LoadedKernel
+from workbench.toolchains.triton_driver import LoadedKernel, Matrix, enter_context
 
 _TENSOR_MEMORY_COLUMNS = 512
+_WORKSPACE = ("partials", "arrivals")
 
 
 @dataclass(frozen=True)
@@ -26,26 +30,17 @@ class _Prepared:
 
 
 _prepared: dict[tuple[object, ...], _Prepared] = {}
+_counters: dict[tuple[Any, int], dict[int, Array]] = defaultdict(dict)
+"""By device and stream."""
 
 
 def bind(artifact: Artifact, operands: Operands) -> Launch:
     import torch
 
     device = operands.out.device
-    key = (artifact.folder, artifact.config, device)
-    if key not in _prepared:
-        with torch.cuda.device(device):
-            _prepared[key] = _prepare(
-                artifact, torch.cuda.get_device_properties(device).multi_processor_count
-            )
-    prepared = _prepared[key]
-    instance, problem = prepared.instance, operands.problem
-    arguments = instance.arguments(problem, matrices(instance.arch, instance.signature, operands))
-    buffers = workspace(instance, problem, device)
-    arguments |= {"partials": 0, "arrivals": 0} | {
-        name: buffer.data_ptr() for name, buffer in buffers.items()
-    }
-    on_stream = prepared.kernel.bind(arguments, workgroups(instance, problem, prepared.resident_workgroups))
+    prepared = _prepared_on(artifact, device)
+    buffers = workspace(prepared.instance, operands.problem, device)
+    on_stream, _ = _bound(prepared, operands, {name: buffer.data_ptr() for name, buffer in buffers.items()})
 
     def launch(_alive: object = (operands, buffers)) -> None:
         if torch.cuda.current_device() == device.index:
@@ -57,13 +52,39 @@ def bind(artifact: Artifact, operands: Operands) -> Launch:
     return launch
 
 
+def movable(artifact: Artifact, like: Operands) -> Movable:
+    import torch
+
+    device, problem = like.out.device, like.problem
+    prepared = _prepared_on(artifact, device)
+    instance, split = prepared.instance, prepared.instance.plan.split_k > 1
+    unplaced = {name: Matrix(0, 1, 1, 1, name) for name in _WORKSPACE}
+    on_stream, places = _bound(prepared, like, unplaced if split else {})
+
+    def launch(addresses: Mapping[str, int], stream: int) -> None:
+        if split:
+            # A graph can be replayed on any stream, so it gets counters of its own.
+            shared = None if torch.cuda.is_current_stream_capturing() else _counters[device, stream]
+            held = workspace(instance, problem, device, shared)
+            addresses = {**addresses, **{name: buffer.data_ptr() for name, buffer in held.items()}}
+        places.move(addresses)
+        on_stream(stream)
+
+    return Movable(launch)
+
+
 def workgroups(instance: Instance, problem: Problem, resident: int) -> int:
     tiles = instance.tile_count(problem)
     return min(tiles, resident) if instance.plan.pipeline == "persistent" else tiles * instance.plan.split_k
 
 
-def workspace(instance: Instance, problem: Problem, device: Any) -> dict[str, Array]:
-    """Split-K's 32-bit partial sums and its counters, which each launch leaves at zero again."""
+def workspace(
+    instance: Instance, problem: Problem, device: Any, counters: dict[int, Array] | None = None
+) -> dict[str, Array]:
+    """Split-K's 32-bit partial sums and its counters, which each launch leaves at zero again.
+
+    Launches that cannot overlap may therefore share their `counters`, which are kept there by size.
+    """
     import torch
 
     plan, tiles = instance.plan, instance.tile_count(problem)
@@ -71,18 +92,37 @@ def workspace(instance: Instance, problem: Problem, device: Any) -> dict[str, Ar
         return {}
     elements = tiles * plan.split_k * plan.rows * plan.width
     sums = torch.int32 if instance.signature.datatype.element == "int8" else torch.float32
+    counters, size = {} if counters is None else counters, 1 << (tiles - 1).bit_length()
     try:
-        return {
-            "partials": torch.empty(elements, dtype=sums, device=device),
-            "arrivals": torch.zeros(tiles, dtype=torch.int32, device=device),
-        }
+        if size not in counters:
+            counters[size] = torch.zeros(size, dtype=torch.int32, device=device)
+        return {"partials": torch.empty(elements, dtype=sums, device=device), "arrivals": counters[size]}
     except torch.OutOfMemoryError:
         raise UnsupportedError(f"no room for {elements * 4 // 2**20} MiB of split-K partial sums") from None
 
 
-def _prepare(artifact: Artifact, processors: int) -> _Prepared:
+def _bound(
+    prepared: _Prepared, operands: Operands, buffers: Mapping[str, Matrix | int]
+) -> tuple[Callable[[int], None], Addresses]:
+    instance, problem = prepared.instance, operands.problem
+    arguments = instance.arguments(problem, matrices(instance.arch, instance.signature, operands))
+    arguments |= dict.fromkeys(_WORKSPACE, 0) | dict(buffers)
+    return prepared.kernel.bind(arguments, workgroups(instance, problem, prepared.resident_workgroups))
+
+
+def _prepared_on(artifact: Artifact, device: Any) -> _Prepared:
     import torch
 
+    key = (artifact.folder, artifact.config, device)
+    if key not in _prepared:
+        with torch.cuda.device(device):
+            _prepared[key] = _prepare(
+                artifact, torch.cuda.get_device_properties(device).multi_processor_count
+            )
+    return _prepared[key]
+
+
+def _prepare(artifact: Artifact, processors: int) -> _Prepared:
     arch, folder = artifact.arch, artifact.folder
     assert folder is not None
     needs = Description.load(folder)
@@ -95,7 +135,7 @@ def _prepare(artifact: Artifact, processors: int) -> _Prepared:
             f"it compiled to {needs.tensor_memory_columns} columns of tensor memory;"
             f" {arch.name} has {_TENSOR_MEMORY_COLUMNS}"
         )
-    torch.cuda.current_stream().query()  # Makes torch's context this thread's: the module is loaded into it.
+    enter_context()
     instance = Instance.of(artifact.config, arch, artifact.signature)
     resident = resident_workgroups(arch, artifact.figures) or 1
     return _Prepared(instance, LoadedKernel(folder, arch.vendor), processors * resident)

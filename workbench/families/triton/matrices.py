@@ -1,5 +1,7 @@
 """A launch's tensors as they lie in memory. Those that break what the compiler was told are refused."""
 
+from dataclasses import replace
+
 from workbench.families.base import UnsupportedError
 from workbench.families.triton import arithmetic
 from workbench.families.triton.plan import ALIGNMENT, SCALE_ROWS, contiguous_dims
@@ -61,7 +63,7 @@ def matrices(arch: Architecture, signature: Signature, operands: Operands) -> di
         if type_name == "e8m0" and SCALE_ROWS in signature.aligned and tensor.data_ptr() % ALIGNMENT:
             raise UnsupportedError(f"this build needs {name}'s address to divide by 16")
         found[name] = Matrix(tensor.data_ptr(), 1, tensor.numel(), tensor.numel())
-    return found
+    return {name: replace(each, operand=name) for name, each in found.items()}
 
 
 def _dense_operands(problem: Problem, signature: Signature) -> dict[str, tuple[str, tuple[int, ...]]]:

@@ -1,0 +1,140 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import workbench
+from workbench import InputError, Problem
+from workbench.model.problem import D_OPERANDS, LAYOUTS
+from workbench.workflows.notes import PolicyWarning
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+
+EVEN_M = """
+    import numpy as np
+
+    DEVICE = "cpu"
+    DTYPES = ["bf16"]
+    SPACE = {"unroll": [1]}
+
+    def reject(problem, *, unroll):
+        return "M is odd" if problem.M % 2 else None
+
+    def gemm(a, b, out, *, unroll, bias=0):
+        out[...] = a.astype(np.float32) @ b.astype(np.float32).T + np.float32(bias)
+"""
+
+
+def one_tile(m, n, k):
+    return {"tile_m": 48, "tile_n": 64, "micro_n": 16, "pipeline": "pack_ab"} if m > 2 else None
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_picked_kernel_runs_in_each_layout(layout, drawn, fallbacks):
+    tensors, verify = drawn(Problem(37, 70, 29, "fp32", layout))
+    outputs = [workbench.matmul(**tensors, policy=one_tile) for _ in range(2)]
+    assert outputs[0].data_ptr() != outputs[1].data_ptr()
+    verify(outputs[1])
+    assert not fallbacks
+
+
+def test_each_call_is_checked_and_pytorch_does_what_the_kernel_cannot(fallbacks):
+    a, b, room = torch.randn(8, 16), torch.randn(16, 4), torch.randn(8 * 32 + 1)
+    workbench.matmul(a, b, policy=one_tile)
+    assert not fallbacks
+    others = [room[1:129].view(8, 16), room[:256].view(8, 32)[:, :16], a[:1].expand(8, 16), a[:2], a[:0]]
+    for count, other in enumerate(others, 1):
+        torch.testing.assert_close(workbench.matmul(other, b, policy=one_tile), other @ b)
+        assert len(fallbacks) == count
+    assert workbench.matmul(a.double(), b.double(), policy=one_tile).dtype == torch.float64
+    batched = torch.vmap(lambda x: workbench.matmul(x, b, policy=one_tile))(a.expand(3, 8, 16).clone())
+    torch.testing.assert_close(batched[2], a @ b)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert workbench.matmul(a, b, policy=one_tile).dtype == torch.bfloat16
+
+
+def test_gradients_flow_and_the_kernel_runs_where_none_is_needed(fallbacks):
+    a, weight = torch.randn(8, 16), torch.nn.Parameter(torch.randn(4, 16))
+    with torch.no_grad():
+        workbench.matmul(a, weight.T, policy=one_tile)
+    assert not fallbacks
+    workbench.matmul(a, weight.T, policy=one_tile).sum().backward()
+    torch.testing.assert_close(weight.grad, a.sum(0).expand(4, 16))
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8", "fp8_block", "mxfp8", "mxfp4"])
+def test_pytorch_gives_each_quantised_type_its_reference(dtype, drawn):
+    tensors, verify = drawn(Problem(5, 130, 160, dtype, d_operands=D_OPERANDS))
+    verify(workbench.matmul(**tensors, policy="vendor"))
+
+
+def test_a_fitted_policy_runs_a_kernel_file_only_where_it_is_legal(write, db, tmp_path, drawn, fallbacks):
+    shapes = workbench.load_problems("8x32x32,64x32x32", dtype="bf16", d_operands="bias")
+    results = workbench.sweep(shapes, family=write("even.py", EVEN_M), db=db, progress=False)
+    workbench.fit_policy(results, "table", vendor=False).export(path := tmp_path / "policy.json")
+    for m, by_pytorch in ((6, 0), (7, 1)):
+        tensors, verify = drawn(Problem(m, 32, 32, "bf16", d_operands=["bias"]))
+        verify(workbench.matmul(**tensors, policy=path))
+        assert len(fallbacks) == by_pytorch
+    with pytest.warns(PolicyWarning, match="covers bf16, rcr, bias, not fp32"):
+        workbench.matmul(torch.ones(2, 2), torch.ones(2, 2), policy=path)
+
+
+def test_with_no_bundled_policy_for_the_device_it_says_so():
+    with pytest.warns(PolicyWarning, match="no bundled policy covers fp16, rrr on CPU"):
+        assert workbench.matmul(torch.ones(3, 5).half(), torch.ones(5, 2).half()).tolist() == [[5, 5]] * 3
+
+
+def test_threads_do_not_share_a_launch():
+    def work(seed):
+        a, b = (torch.full((200, 200), float(seed)) for _ in "ab")
+        return all((workbench.matmul(a, b, policy=one_tile) == 200 * seed**2).all() for _ in range(20))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(1, 5)))
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"a": [[1.0]]}, "a must be a torch tensor, not list"),
+        ({"b": torch.ones(4, 8)}, r"b \[K, N\], not \[2, 32\] and \[4, 8\]"),
+        ({"b": torch.ones(32, 8).half()}, "must be alike"),
+        ({"b": torch.ones(32, 8, device="meta")}, "b is on meta"),
+        ({"bias": torch.ones(2)}, r"bias must be torch.float32 \[8\]"),
+        ({"out_dtype": "fp16"}, "out_dtype"),
+        ({"a_scale": torch.ones(2)}, "given together"),
+        ({"policy": {"tile_m": 64}}, "wrong kind"),
+        ({"policy": "missing.json"}, "there is no policy"),
+        ({"a": torch.ones(2, 32).char(), "b": torch.ones(32, 8).char()}, "need a_scale and b_scale"),
+        (
+            {"a": torch.ones(2, 32).char(), "b": torch.ones(32, 8).char()}
+            | {"a_scale": torch.ones(8), "b_scale": torch.ones(2)},
+            r"accepted: torch.float32 \[2\] and \[8\] for int8",
+        ),
+    ],
+)
+def test_bad_input_names_its_cause(changes, cause):
+    with pytest.raises(InputError, match=cause):
+        workbench.matmul(**{"a": torch.ones(2, 32), "b": torch.ones(32, 8), "policy": one_tile} | changes)
+
+
+def test_it_compiles_whole_and_follows_the_policy_that_it_is_given(fallbacks):
+    def layer(a, b, policy):
+        return workbench.matmul(a, b, policy=policy).relu()
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
+    ours, vendors = workbench.load_policy(one_tile, family="cpu"), workbench.load_policy("vendor")
+    for m, policy, by_pytorch in ((5, ours, 0), (9, ours, 0), (9, vendors, 1), (9, one_tile, 1)):
+        a, b = torch.randn(m, 12), torch.randn(12, 7)
+        torch.testing.assert_close(compiled(a, b, policy), (a @ b).relu())
+        assert len(fallbacks) == by_pytorch
+    compiled(a, b.requires_grad_(), ours).sum().backward()
+    assert b.grad.shape == (12, 7)
+
+
+def test_a_compiled_graph_takes_quantised_types(drawn):
+    tensors, verify = drawn(Problem(5, 16, 64, "mxfp4", d_operands=["bias"]))
+    layer = torch.compile(
+        lambda x: workbench.matmul(**x, policy="vendor"), fullgraph=True, backend="aot_eager"
+    )
+    verify(layer(tensors))

@@ -1,0 +1,73 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import workbench
+from workbench import Problem
+from workbench.engine.devices import survey_gpus
+from workbench.model.problem import D_OPERANDS
+
+torch = pytest.importorskip("torch", reason="torch is not installed")
+pytestmark = pytest.mark.gpu
+
+HOPPER = {"split_k": 1, "cluster_m": 1, "swap_ab": False, "tile_m": 128, "tile_n": 96}
+SWAPPED = HOPPER | {"swap_ab": True, "tile_m": 16, "tile_n": 64}
+TRITON = {"tile_m": 128, "tile_n": 64, "tile_k": 128, "warps": 8, "stages": 3}
+CASES = {
+    "hopper-bf16": HOPPER | {"pipeline": "cooperative"},
+    "hopper-fp8": SWAPPED | {"pipeline": "pingpong"},
+    "hopper-int8": SWAPPED | {"pipeline": "splitk", "split_k": 2},
+    "hopper-mxfp8": SWAPPED | {"pipeline": "pingpong", "tile_k": 64},
+    "hopper-mxfp4": SWAPPED | {"pipeline": "preshuffle", "tile_k": 256},
+    "triton-bf16": TRITON | {"pipeline": "persistent", "tile_k": 64},
+    "triton-fp8_block": TRITON | {"pipeline": "splitk", "split_k": 3},
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_on_other_tensors_streams_and_threads_and_in_graphs(case, drawn, fallbacks):
+    family, dtype = case.split("-")
+    if family == "hopper" and survey_gpus().devices[0].arch != "sm_90":
+        pytest.skip("gpu: needs an H100 or H200")
+    policy = workbench.load_policy(lambda m, n, k: CASES[case], family=family, dtype=dtype)
+    tensors, verify = drawn(Problem(150, 272, 672, dtype, d_operands=D_OPERANDS), "cuda")
+
+    def call(tensors):
+        return workbench.matmul(**tensors, policy=policy, constant_b=True)
+
+    zeros = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
+    assert not call(zeros).any()
+    verify(call(tensors))
+
+    streams, outputs = [torch.cuda.Stream() for _ in range(2)], []
+    torch.cuda.synchronize()
+    for stream in streams * 4:
+        with torch.cuda.stream(stream):
+            late = torch.zeros_like(tensors["a"])
+            torch.cuda._sleep(1_000_000)  # A launch on another stream would find `late` still zero.
+            outputs.append(call(tensors | {"a": late.copy_(tensors["a"])}))
+    with ThreadPoolExecutor(1) as pool:
+        outputs.append(pool.submit(call, tensors).result())
+    torch.cuda.synchronize()
+    for out in outputs:
+        verify(out)
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = call(tensors | {"a": zeros["a"]})
+    zeros["a"].copy_(tensors["a"])
+    for _ in range(2):
+        out.fill_(torch.nan)
+        graph.replay()
+        verify(out)
+    verify(torch.compile(call, fullgraph=True, backend="aot_eager")(tensors))
+    assert not fallbacks
+
+
+@pytest.mark.parametrize("dtype", ["fp8", "int8", "mxfp4"])
+def test_pytorch_takes_over_in_a_graph(dtype, drawn):
+    tensors, verify = drawn(Problem(24, 64, 256, dtype, d_operands=["bias"]), "cuda")
+    workbench.matmul(**tensors, policy="vendor")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = workbench.matmul(**tensors, policy="vendor")
+    graph.replay()
+    verify(out)

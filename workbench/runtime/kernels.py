@@ -1,0 +1,151 @@
+"""From a policy and a problem to a built kernel on one device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+
+from workbench.engine.devices import cpu_device, describe_gpu
+from workbench.families.base import Artifact, Family
+from workbench.families.driven import DrivenFamily
+from workbench.families.registry import FAMILY_NAMES, default_family
+from workbench.model.architecture import CPU, Architecture
+from workbench.model.config import Config
+from workbench.model.constraints import datatype_violation
+from workbench.model.device import Device
+from workbench.model.errors import ToolchainError, one_line
+from workbench.model.problem import Problem, Signature
+from workbench.model.reading import MODES
+from workbench.policies.bundled import BUNDLED, bundled_policy
+from workbench.policies.candidate import VENDOR
+from workbench.policies.fitted import FittedPolicy
+from workbench.policies.policy import Policy, choices
+from workbench.policies.rules import RulePolicy, TileRule
+from workbench.policies.scope import Scope
+from workbench.toolchains.cache import CompileError
+from workbench.workflows.catalogue import Catalogue
+from workbench.workflows.kernel_files import cached_family
+from workbench.workflows.notes import warn
+from workbench.workflows.policy_loading import PolicySource, load_policy, read_unbound
+from workbench.workflows.target import FamilySource, architecture_of, load_family
+
+_KEPT = 256
+warn_once = cache(warn)
+
+
+@dataclass(frozen=True)
+class Built:
+    family: Family
+    artifact: Artifact
+
+
+_built: dict[tuple[Family, Config, str, Signature], Built | None] = {}
+_policies: dict[tuple[object, ...], Policy | None] = {}
+
+
+def picked_kernel(
+    source: PolicySource | None, family: FamilySource | None, problem: Problem, where: Any
+) -> Built | None:
+    """None where PyTorch is to do it. A warning says why, unless that is the policy's own pick."""
+    device, arch = describe(where)
+    scope = Scope.of(problem, device.name, arch.name, device.cu_count, MODES[0])
+    policy = _policy(source, family, scope, arch)
+    if policy is None or (kernel := choices(policy, [problem])[0].kernel) == VENDOR:
+        return None
+    code = _code(policy, kernel.family, family)
+    if code is None or isinstance(code, DrivenFamily):
+        warn_once(f"{kernel.family} cannot be launched from here, so PyTorch does its part of {policy.name}")
+        return None
+    return build_if_legal(code, kernel.config, problem, arch)
+
+
+def build_if_legal(family: Family, config: Config, problem: Problem, arch: Architecture) -> Built | None:
+    """By the family's rules as they are today, whatever a policy file says."""
+    signature = family.signature(problem)
+    if datatype_violation(problem) or family.reject_signature(arch, signature):
+        return None
+    if not config.keys() >= {knob.name for knob in family.knobs(arch, signature.dtype) if knob.closed}:
+        warn_once(f"{family.name} has other knobs on {arch.name} than {config.key}, so PyTorch does its part")
+        return None
+    if family.reject(config, arch, signature) or any(
+        rule.violation(problem) for rule in family.constraints(config, arch, signature)
+    ):
+        return None
+    if (key := (family, config, arch.name, signature)) not in _built:
+        try:
+            _built[key] = Built(family, family.build(config, arch, signature))
+        except (ToolchainError, CompileError) as error:
+            name = family.kernel_name(config, signature)
+            warn(f"{name} cannot be built, so PyTorch does its part: {one_line(error, 300)}")
+            _built[key] = None
+    return _built[key]
+
+
+@cache
+def describe(where: Any) -> tuple[Device, Architecture]:
+    if where.type == "cpu":
+        return cpu_device(), CPU
+    device = describe_gpu(torch.cuda.get_device_properties(where), where.index, torch.version.hip)
+    return device, architecture_of(device)
+
+
+def _policy(
+    source: PolicySource | None, family: FamilySource | None, scope: Scope, arch: Architecture
+) -> Policy | None:
+    if (key := (source, family, scope)) not in _policies:
+        if len(_policies) >= _KEPT:
+            _policies.clear()
+        _policies[key] = _load(source, family, scope, arch)
+    return _policies[key]
+
+
+def _load(
+    source: PolicySource | None, family: FamilySource | None, scope: Scope, arch: Architecture
+) -> Policy | None:
+    problem = scope.problem((1, 1, 1))
+    policy = (
+        bundled_policy(problem, arch.name, scope.device)
+        if source in (None, BUNDLED)
+        else read_unbound(source)
+    )
+    if policy is None:
+        warn_once(f"no bundled policy covers {scope.what} on {scope.where}, so PyTorch does it; fit one")
+    elif isinstance(policy, FittedPolicy):
+        if not policy.scope.covers(problem):
+            warn_once(f"{policy.name} covers {policy.scope.what}, not {scope.what}, so PyTorch does that")
+        elif foreign := policy.scope.foreign(scope):
+            warn_once(f"{policy.name} {foreign}")
+    elif isinstance(policy, RulePolicy):
+        families = _families(policy.catalogue)
+        if family is not None:
+            families = [_family(family)]
+        elif not families and isinstance(policy.rule, TileRule) and arch is not CPU:
+            families = _families(load_policy(policy, arch=arch.name, dtype=scope.dtype).catalogue)  # type: ignore[attr-defined]
+        policy = policy.over(
+            Catalogue(scope, {each.name: each for each in families or [default_family(arch)]})
+        )
+    return policy
+
+
+def _code(policy: Policy, name: str, given: FamilySource | None) -> Family | None:
+    if isinstance(policy, RulePolicy):
+        return next((family for family in _families(policy.catalogue) if family.name == name), None)
+    assert isinstance(policy, FittedPolicy)
+    source = next(source for source in policy.sources if source.family == name)
+    if given is not None and (family := _family(given)).name == name:
+        if name not in FAMILY_NAMES and family.source_hash != source.source_hash:
+            warn_once(f"{name} has changed since {policy.name} was fitted, and was not checked since")
+        return family
+    if name in FAMILY_NAMES and source.origin != "imported":
+        return _family(name)
+    return _cached_family(name, source.source_hash)
+
+
+def _families(catalogue: object) -> list[Family]:
+    return list(catalogue.families.values()) if isinstance(catalogue, Catalogue) else []
+
+
+_family: Callable[[FamilySource], Family] = lru_cache(_KEPT)(load_family)
+_cached_family = lru_cache(_KEPT)(cached_family)

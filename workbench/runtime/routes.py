@@ -1,0 +1,177 @@
+"""How calls with one set of sizes, strides and types are carried out. Worked out once, then looked up."""
+
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from workbench.families.base import Movable, Preparation, UnsupportedError
+from workbench.model.errors import InputError
+from workbench.model.problem import Problem
+from workbench.runtime.fallback import in_pytorch
+from workbench.runtime.kernels import Built, describe, warn_once
+from workbench.runtime.tensors import FP8, Tensors, as_operands, checked, is_cast, problem_of
+from workbench.toolchains.triton_driver import enter_context
+
+_ALIGNMENT = 16
+_KEPT_ROUTES = 8192
+_ORDINARY = (torch.Tensor, torch.nn.Parameter)
+
+
+Chooser = Callable[[Problem, Any], Built | None]
+"""Takes a problem and a torch device."""
+
+
+class Options(NamedTuple):
+    out_dtype: Any = None
+    fast_accumulation: bool = False
+    constant_b: bool = False
+
+
+Route = Callable[[Tensors, Any], Any]
+"""Takes the tensors, and the output or None."""
+
+
+class _PerThread(threading.local):
+    """A launch's arguments are rewritten for each call, so threads cannot share them."""
+
+    def __init__(self) -> None:
+        self.routes: dict[tuple[Any, ...], Route] = {}
+
+
+_thread = _PerThread()
+_cpu_turn = threading.Lock()
+"""CPU kernels keep their packing buffers between calls."""
+_prepared: dict[tuple[Any, ...], Any] = {}
+
+
+def run(
+    tensors: Tensors,
+    plan: Callable[..., tuple[Chooser, Options]],
+    arguments: tuple[Any, ...],
+    out: Any = None,
+) -> Any:
+    """`plan` is called, with `arguments`, only for a call that is unlike any before."""
+    described: list[object] = [arguments]
+    for name, tensor in tensors.items():
+        if (
+            type(tensor) not in _ORDINARY
+            or (tensor.requires_grad and torch.is_grad_enabled())
+            or tensor.layout != torch.strided
+        ):
+            return _fallback(tensors, plan(*arguments)[1])(tensors, out)
+        described += (name, tensor.shape, tensor.stride(), tensor.dtype, tensor.device)
+    routes, signature = _thread.routes, tuple(described)
+    try:
+        route = routes.get(signature)
+    except TypeError as error:
+        raise InputError(f"a policy, a family or an option is of the wrong kind: {error}") from None
+    if route is None:
+        if len(routes) >= _KEPT_ROUTES:
+            routes.clear()
+        route = routes[signature] = _route(tensors, *plan(*arguments))
+    return route(tensors, out)
+
+
+def _route(tensors: Tensors, choose: Chooser, options: Options) -> Route:
+    kind, output = checked(tensors, options.out_dtype)
+    a, fallback = tensors["a"], _fallback(tensors, options)
+    problem = kind and problem_of(tensors, kind, output, options.fast_accumulation)
+    if not kind or not problem or not (a.is_cuda or a.is_cpu):
+        return fallback
+    if kind.scaling != "mx" and FP8.get(a.dtype) not in (None, describe(a.device)[1].fp8 or "ocp"):
+        return fallback
+    with torch.cuda.device(a.device) if a.is_cuda else nullcontext():
+        if (built := choose(problem, a.device)) is None:
+            return fallback
+        return _KernelRoute(built, problem, output, options, fallback)
+
+
+def _fallback(tensors: Tensors, options: Options) -> Route:
+    kind, output = checked(tensors, options.out_dtype)
+
+    def route(tensors: Tensors, out: Any) -> Any:
+        if out is None:
+            return in_pytorch(tensors, kind, output, options.fast_accumulation)
+        return torch.mm(tensors["a"], tensors["b"], out=out)
+
+    return route
+
+
+class _KernelRoute:
+    def __init__(
+        self, built: Built, problem: Problem, output: Any, options: Options, fallback: Route
+    ) -> None:
+        self._built, self._problem, self._fallback = built, problem, fallback
+        self._shape, self._output = (problem.M, problem.N), output
+        self._constant_b, self._kind = options.constant_b, problem.signature.datatype
+        self._launch: Callable[[Tensors, Any, dict[str, int]], None] | None = self._first_launch
+
+    def __call__(self, tensors: Tensors, out: Any) -> Any:
+        given, a = out, tensors["a"]
+        if self._launch is None or (torch._C._is_any_autocast_enabled() and is_cast(a, self._kind)):
+            return self._fallback(tensors, given)
+        if out is None:
+            out = a.new_empty(self._shape, dtype=self._output)
+        elif not out.is_contiguous():
+            return self._fallback(tensors, given)
+        try:
+            addresses = {"out": (bits := out.data_ptr())}
+            for name, tensor in tensors.items():
+                addresses[name] = address = tensor.data_ptr()
+                bits |= address
+        except RuntimeError:  # Under vmap and its kin a tensor has no memory of its own.
+            bits = 1
+        if bits % _ALIGNMENT:
+            return self._fallback(tensors, given)
+        try:
+            if a.is_cuda and a.get_device() != torch._C._cuda_getDevice():
+                with torch.cuda.device(a.device):
+                    self._launch(tensors, out, addresses)
+            else:
+                self._launch(tensors, out, addresses)
+        except UnsupportedError:
+            self._launch = None
+            return self._fallback(tensors, given)
+        return out
+
+    def _first_launch(self, tensors: Tensors, out: Any, addresses: dict[str, int]) -> None:
+        if out.is_cuda:
+            enter_context()
+        movable = self._built.family.movable(self._built.artifact, as_operands(self._problem, tensors, out))
+        self._launch = partial(self._move, movable, out.get_device()) if movable else self._bind_anew
+        self._launch(tensors, out, addresses)
+
+    def _bind_anew(self, tensors: Tensors, out: Any, addresses: dict[str, int]) -> None:
+        with _cpu_turn if out.is_cpu else nullcontext():
+            self._built.family.bind(self._built.artifact, as_operands(self._problem, tensors, out))()
+
+    def _move(
+        self, movable: Movable, device: int, tensors: Tensors, out: Any, addresses: dict[str, int]
+    ) -> None:
+        if movable.preparation:
+            weights = self._weights(movable.preparation, tensors, out, addresses)
+            addresses["prepared"] = weights.data_ptr()
+        movable.launch(addresses, torch._C._cuda_getCurrentRawStream(device))
+
+    def _weights(
+        self, preparation: Preparation, tensors: Tensors, out: Any, addresses: dict[str, int]
+    ) -> Any:
+        """A write through `.data` leaves no trace, so only the caller can say that `b` is constant."""
+        key = (preparation.form, addresses["b"], addresses["b_scale"], tensors["b"].shape)
+        if self._constant_b and (weights := _prepared.get(key)) is not None:
+            return weights
+        operands = as_operands(self._problem, tensors, out)
+        weights = preparation.make(operands.b, operands.extras["b_scale"])
+        if not self._constant_b:
+            warn_once("this kernel reshuffles b on every call, which is slow; constant_b=True does it once")
+        elif not torch.cuda.is_current_stream_capturing():  # There it has only been recorded, not done.
+            torch.cuda.current_stream().synchronize()  # The next call may come on another stream.
+            _prepared[key] = weights
+            for name in ("b", "b_scale"):
+                weakref.finalize(tensors[name].untyped_storage(), _prepared.pop, key, None)
+        return weights
