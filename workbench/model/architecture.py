@@ -45,6 +45,8 @@ class Architecture:
     peak_tflops: Mapping[str, float] = field(default_factory=dict, hash=False)
     """Dense peaks by element format."""
     bandwidth_tbs: float | None = None
+    other_cards: Mapping[str, float] = field(default_factory=dict, hash=False)
+    """The bandwidths of cards that differ from `product` only in memory, by a part of their reported name."""
     max_registers: int | None = None
     """The vector registers that one thread can have, as a build's `registers` counts them."""
     fp8: str | None = None
@@ -60,6 +62,15 @@ class Architecture:
     @property
     def kind(self) -> str:
         return "cpu" if self.vendor == "cpu" else "gpu"
+
+    def bandwidth_of(self, device: str, cu_count: int) -> float | None:
+        """In TB/s, if `device` is one of the cards that these figures describe."""
+        if cu_count != self.cu_count:
+            return None
+        model = [word for word in re.findall(r"\w+", self.product) if any(map(str.isdigit, word))]
+        if model and set(model) <= set(re.findall(r"\w+", device)):
+            return self.bandwidth_tbs
+        return next((tbs for name, tbs in self.other_cards.items() if name in device), None)
 
 
 CPU = Architecture("cpu", "cpu")
@@ -127,7 +138,7 @@ def _read(path: Path, models: Mapping[str, Architecture]) -> Architecture:
             raise unknown("like", like, models)
         # A relative has the same instructions and limits, but is another card.
         arch = models[canonical_name(like)]
-        arch = replace(arch, name=name, product="", cu_count=None, peak_tflops={}, bandwidth_tbs=None)
+        arch = replace(arch, name=name, product="", cu_count=None, peak_tflops={}, bandwidth_tbs=None, other_cards={})
     elif "vendor" in given:
         arch = Architecture(name, given["vendor"], cus_per_processor=_usual_cus_per_processor(name))
     else:

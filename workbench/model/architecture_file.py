@@ -67,6 +67,12 @@ def _peaks(name: str, value: Any) -> dict[str, float]:
     return {element: peak for element, peak in peaks.items() if peak is not None}
 
 
+def _other_cards(name: str, value: Any) -> dict[str, float]:
+    if not isinstance(value, dict):
+        raise _refusal(name, value, "a map of a card's name to its bandwidth in TB/s")
+    return {card: _rate(f"{name} {card}", tbs) for card, tbs in value.items()}
+
+
 def _instructions(name: str, value: Any) -> tuple[str | InstructionRow, ...]:
     if not isinstance(value, list):
         raise _refusal(name, value, "a list of instruction sets' names and of instructions")
@@ -94,6 +100,7 @@ _FIELDS: dict[str, Check] = {
     "cu_count": _or_unknown(_count),
     "peak_tflops": _peaks,
     "bandwidth_tbs": _or_unknown(_rate),
+    "other_cards": _other_cards,
     "wave_size": _one_of(32, 64, None),
     "shared_bytes": _or_unknown(_count),
     "max_registers": _or_unknown(_count),

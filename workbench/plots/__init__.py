@@ -2,6 +2,6 @@
 
 from workbench.plots.grid import heatmap
 from workbench.plots.policies import kernel_budget, pick_map, policy_speedups
-from workbench.plots.shapes import speedups
+from workbench.plots.shapes import roofline, speedups
 
-__all__ = ["heatmap", "kernel_budget", "pick_map", "policy_speedups", "speedups"]
+__all__ = ["heatmap", "kernel_budget", "pick_map", "policy_speedups", "roofline", "speedups"]

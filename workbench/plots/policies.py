@@ -7,14 +7,12 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.model.errors import InputError, unknown
-from workbench.plots.style import BLUE, GREY, ORANGE, category_axis, figure, plain
+from workbench.plots.style import BLUE, GREY, GRID, ORANGE, category_axis, figure, plain, speedup_bars
 from workbench.results.digest import shape_labels
 
-_GRID = "rgba(128,128,128,0.2)"
 _COLOURS = (BLUE, "#E69F00", "#009E73", "#CC79A7", "#56B4E9", ORANGE, "#B8A800")
 _SYMBOLS = ("square", "circle", "diamond", "triangle-up", "cross", "triangle-down", "star", "hexagon")
 """With the colours, whose count has no factor in common with theirs, these tell 56 tiles apart."""
-_MOST_LABELS = 60
 
 
 def policy_speedups(scores: Any, policy: str | None = None, dtype: str | None = None) -> go.Figure:
@@ -26,29 +24,18 @@ def policy_speedups(scores: Any, policy: str | None = None, dtype: str | None = 
     """
     every = _rows(scores, policy, dtype)
     rows = every.dropna(subset="speedup").sort_values("speedup", kind="stable")
-    bars = go.Bar(
-        x=rows["shape"].tolist(),
-        y=(rows["speedup"] - 1).tolist(),
-        base=1,
-        marker_color=[
-            ORANGE if row.regression else BLUE if row.speedup >= 1 else GREY for row in rows.itertuples()
-        ],
-        hovertext=[
-            f"{row.shape}: {row.speedup:.3f}x<br>{plain(row.kernel)}<br>was {plain(row.baseline_kernel)}"
-            for row in rows.itertuples()
-        ],
-        hoverinfo="text",
+    bars, layout = speedup_bars(
+        rows,
+        [ORANGE if row.regression else BLUE if row.speedup >= 1 else GREY for row in rows.itertuples()],
+        [f"{plain(row.kernel)}<br>was {plain(row.baseline_kernel)}" for row in rows.itertuples()],
+        "Shapes, by speedup",
     )
     counts = f"{len(every) - len(rows)} missing, {every['fitted'].sum()} with an (N, K) that was fitted on"
-    labelled = len(rows) <= _MOST_LABELS
     return figure(
         [bars],
         f"Speedup of {every['policy'].iloc[0]} over {scores.baseline}",
         f"{_where(scores, every)}. {len(every)} shapes: {counts}",
-        xaxis=category_axis("M x N x K" if labelled else "Shapes, by speedup") | {"showticklabels": labelled},
-        yaxis={"ticksuffix": "x", "automargin": True, "gridcolor": _GRID},
-        shapes=[{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line_color": GREY}],
-        height=420,
+        **layout,
     )
 
 
@@ -116,7 +103,7 @@ def pick_map(scores: Any, policy: str | None = None, dtype: str | None = None) -
         _where(scores, rows),
         xaxis=across | {"domain": [0, 0.49]},
         xaxis2=across | {"domain": [0.51, 1], "anchor": "y"},
-        yaxis=category_axis("N (K)") | down | {"showgrid": True, "gridcolor": _GRID},
+        yaxis=category_axis("N (K)") | down | {"showgrid": True, "gridcolor": GRID},
         legend={"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"},
         height=max(420, 240 + 17 * len(weights)),
     )
@@ -158,9 +145,9 @@ def kernel_budget(policy: Any) -> go.Figure:
             "type": "log",
             "tickvals": sorted({*kernels, *own["x"]}),
             "automargin": True,
-            "gridcolor": _GRID,
+            "gridcolor": GRID,
         },
-        yaxis={"tickformat": ".1%", "automargin": True, "gridcolor": _GRID},
+        yaxis={"tickformat": ".1%", "automargin": True, "gridcolor": GRID},
         height=420,
     )
 

@@ -2,10 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+import pandas as pd
 import plotly.graph_objects as go
 
+from workbench.model.reading import BASELINE, Status
+from workbench.plots.metrics import number, roofs
 from workbench.plots.selection import select_rows
-from workbench.plots.style import BLUE, GREY, ORANGE, category_axis, figure, plain, provenance
+from workbench.plots.style import BLUE, GREY, GRID, ORANGE, figure, plain, provenance, speedup_bars
 from workbench.results.winners import geometric_mean, winners
 
 
@@ -13,21 +17,50 @@ def speedups(data: Any, **filters: Any) -> go.Figure:
     """Each problem's best kernel against the vendor's library, as bars that start at 1."""
     rows = select_rows(data, filters)
     best = winners(rows, with_baseline=False).dropna(subset="speedup")
-    bars = go.Bar(
-        x=best["shape"].tolist(),
-        y=(best["speedup"] - 1).tolist(),
-        base=1,
-        marker_color=[BLUE if speedup >= 1 else ORANGE for speedup in best["speedup"]],
-        hovertext=[f"{row.shape}: {row.speedup:.3f}x<br>{plain(row.kernel)}" for row in best.itertuples()],
-        hoverinfo="text",
+    bars, layout = speedup_bars(
+        best,
+        [BLUE if speedup >= 1 else ORANGE for speedup in best["speedup"]],
+        list(map(plain, best["kernel"])),
+        "Shapes, by M, N and K",
     )
     mean = f": geometric mean {geometric_mean(best['speedup']):.3f}x" if len(best) else ""
+    return figure([bars], f"Speedup over the vendor library{mean}", provenance(rows), **layout)
+
+
+def roofline(data: Any, **filters: Any) -> go.Figure:
+    """Each problem's best kernel and the vendor's library, under the card's nominal limits where known."""
+    rows = select_rows(data, filters)
+    best = winners(rows, with_baseline=False)
+    vendor = rows[(rows["family"] == BASELINE) & (rows["status"] == Status.OK)]
+    traces = [
+        _points(vendor, "The vendor library", {"color": ORANGE, "symbol": "circle-open", "size": 9}),
+        _points(best, "The best kernel", {"color": BLUE, "size": 6}),
+    ]
+    intensities = [x for trace in traces for x in trace["x"]]
+    note = ". The card's limits are not known"
+    if intensities and (found := roofs(rows, rows["dtype"].iloc[0])):
+        (peak, gbps), note = found, ""
+        ridge = 1e3 * peak / gbps
+        xs = [min(*intensities, ridge) / 1.5, ridge, max(*intensities, ridge) * 1.5]
+        name = f"Nominal: {gbps / 1e3:g} TB/s, {peak:g} TFLOPS"
+        roof = {"x": xs, "y": np.minimum(peak, np.array(xs) * gbps / 1e3).tolist(), "name": name}
+        traces.append(roof | {"mode": "lines", "line": {"color": GREY}, "hoverinfo": "name"})
+    logarithmic = {"type": "log", "automargin": True, "gridcolor": GRID, "dtick": "D2", "minorloglabels": "complete"}
     return figure(
-        [bars],
-        f"Speedup over the vendor library{mean}",
-        provenance(rows),
-        xaxis=category_axis("M x N x K"),
-        yaxis={"ticksuffix": "x", "automargin": True, "gridcolor": "rgba(128,128,128,0.2)"},
-        shapes=[{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line_color": GREY}],
+        traces,
+        "Roofline",
+        provenance(rows) + note,
+        xaxis=logarithmic | {"title": {"text": "FLOP for each byte of A, B and C"}},
+        yaxis=logarithmic | {"title": {"text": "TFLOPS"}},
+        legend={"x": 1, "xanchor": "right", "y": 0.03, "bgcolor": "rgba(0,0,0,0)"},
         height=420,
     )
+
+
+def _points(rows: pd.DataFrame, name: str, marker: dict[str, Any]) -> dict[str, Any]:
+    hover = [
+        f"{shape}: {number(tflops)} TFLOPS<br>{plain(kernel)}"
+        for shape, tflops, kernel in zip(rows["shape"], rows["tflops"], rows["kernel"], strict=True)
+    ]
+    points = {"x": (1e3 * rows["tflops"] / rows["gbps"]).tolist(), "y": rows["tflops"].tolist(), "name": name}
+    return points | {"mode": "markers", "marker": marker, "hovertext": hover, "hoverinfo": "text"}

@@ -10,6 +10,9 @@ GREY = "#808080"
 """Readable on a light page and on a dark one."""
 BLUE, ORANGE = "#0072B2", "#D55E00"
 """Told apart with every common kind of colour blindness."""
+GRID = "rgba(128,128,128,0.2)"
+
+_MOST_LABELS = 60
 
 
 def figure(traces: list[Any], title: str, subtitle: str, **layout: Any) -> go.Figure:
@@ -39,6 +42,24 @@ def category_axis(title: str) -> dict[str, Any]:
     return {"title": {"text": plain(title)}, "type": "category", "showgrid": False, "automargin": True}
 
 
+def speedup_bars(
+    rows: pd.DataFrame, colours: list[str], details: list[str], order: str
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A bar for each row's `shape` from 1 to its `speedup`, and the layout. `details` are escaped already."""
+    hover = [
+        f"{shape}: {speedup:.3f}x<br>{detail}"
+        for shape, speedup, detail in zip(rows["shape"], rows["speedup"], details, strict=True)
+    ]
+    bars = {"type": "bar", "x": rows["shape"].tolist(), "y": (rows["speedup"] - 1).tolist(), "base": 1}
+    labelled = len(rows) <= _MOST_LABELS
+    return bars | {"marker": {"color": colours}, "hovertext": hover, "hoverinfo": "text"}, {
+        "xaxis": category_axis("M x N x K" if labelled else order) | {"showticklabels": labelled},
+        "yaxis": {"ticksuffix": "x", "automargin": True, "gridcolor": GRID},
+        "shapes": [{"type": "line", "xref": "paper", "x0": 0, "x1": 1, "y0": 1, "y1": 1, "line_color": GREY}],
+        "height": 420,
+    }
+
+
 def plain(text: object) -> str:
     """Plotly reads a subset of HTML in every label."""
     return html.escape(str(text), quote=False)
@@ -52,4 +73,5 @@ def provenance(rows: pd.DataFrame) -> str:
     dtypes = ", ".join(rows["dtype"].unique())
     if not first["device"]:
         return f"{dtypes}, compiled only for {', '.join(rows['arch'].unique())}"
-    return f"{dtypes}, {' and '.join(rows['origin'].unique())} on {', '.join(rows['device'].unique())}"
+    origins, devices = " and ".join(rows["origin"].unique()), ", ".join(rows["device"].unique())
+    return f"{dtypes}, {origins} on {devices}" + f", {rows['time'].max():%Y-%m-%d}" * (origins == "recorded")

@@ -29,8 +29,7 @@ def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
         competes = (ranked["family"] == BASELINE) & ~ranked["dtype"].isin(_YARDSTICK_DTYPES)
         baselines = ranked[competes].drop_duplicates(_GROUP)
         rival = own[_GROUP].merge(baselines, on=_GROUP, how="left").set_axis(own.index)
-        margin = np.maximum(_LEAST_MARGIN, 2 * np.hypot(uncertainty(own), uncertainty(rival)))
-        too_close = (own["speedup"] <= 1 + margin) & rival["latency_us"].notna()
+        too_close = (own["speedup"] <= 1 + noise_margin(own, rival)) & rival["latency_us"].notna()
         own = pd.concat([own[~too_close], baselines]).drop_duplicates(_GROUP)
     return own.drop(columns="_screening").sort_index().reset_index(drop=True)
 
@@ -38,6 +37,11 @@ def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
 def uncertainty(rows: pd.DataFrame) -> pd.Series:
     """The relative standard error of each row's latency."""
     return (_MEDIAN_ERROR * rows["noise"] / np.sqrt(rows["samples"].astype(float))).fillna(0)
+
+
+def noise_margin(rows: pd.DataFrame, rivals: pd.DataFrame) -> pd.Series:
+    """By how much each pair's latencies must differ, as a share, for one to be the faster."""
+    return np.maximum(_LEAST_MARGIN, 2 * np.hypot(uncertainty(rows), uncertainty(rivals)))
 
 
 def geometric_mean(values: pd.Series) -> float:

@@ -147,5 +147,5 @@ def _families(catalogue: object) -> list[Family]:
     return list(catalogue.families.values()) if isinstance(catalogue, Catalogue) else []
 
 
-_family: Callable[[FamilySource], Family] = lru_cache(_KEPT)(load_family)
+_family: Callable[[Any], Family] = lru_cache(_KEPT)(load_family)
 _cached_family = lru_cache(_KEPT)(cached_family)
