@@ -138,7 +138,9 @@ def _read(path: Path, models: Mapping[str, Architecture]) -> Architecture:
             raise unknown("like", like, models)
         # A relative has the same instructions and limits, but is another card.
         arch = models[canonical_name(like)]
-        arch = replace(arch, name=name, product="", cu_count=None, peak_tflops={}, bandwidth_tbs=None, other_cards={})
+        arch = replace(
+            arch, name=name, product="", cu_count=None, peak_tflops={}, bandwidth_tbs=None, other_cards={}
+        )
     elif "vendor" in given:
         arch = Architecture(name, given["vendor"], cus_per_processor=_usual_cus_per_processor(name))
     else:

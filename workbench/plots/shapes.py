@@ -45,7 +45,13 @@ def roofline(data: Any, **filters: Any) -> go.Figure:
         name = f"Nominal: {gbps / 1e3:g} TB/s, {peak:g} TFLOPS"
         roof = {"x": xs, "y": np.minimum(peak, np.array(xs) * gbps / 1e3).tolist(), "name": name}
         traces.append(roof | {"mode": "lines", "line": {"color": GREY}, "hoverinfo": "name"})
-    logarithmic = {"type": "log", "automargin": True, "gridcolor": GRID, "dtick": "D2", "minorloglabels": "complete"}
+    logarithmic = {
+        "type": "log",
+        "automargin": True,
+        "gridcolor": GRID,
+        "dtick": "D2",
+        "minorloglabels": "complete",
+    }
     return figure(
         traces,
         "Roofline",

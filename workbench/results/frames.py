@@ -3,6 +3,8 @@
 import json
 import sqlite3
 from collections.abc import Mapping
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from workbench.model.datatypes import DATATYPES
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE, Stage, Status
 from workbench.results import columns
+from workbench.results.database import Database
 
 _READING_COLUMNS = (
     "id, run_id AS run, device_id, problem_id, kernel_id, stage, status, reason, latency_us, noise, error, "
@@ -23,6 +26,12 @@ _IN_RUN = """id IN (SELECT id FROM readings WHERE run_id = :run UNION ALL
 _BASELINES = """SELECT r.id, run_id AS run, problem_id, device_id, mode, latency_us AS baseline_us
     FROM readings r JOIN runs ON runs.id = run_id
     WHERE status = :ok AND kernel_id IN (SELECT id FROM kernels WHERE family = :family) ORDER BY r.id"""
+
+
+def list_runs(path: Path) -> pd.DataFrame:
+    """Without reading any of their rows."""
+    with closing(Database(path, create=False)) as database, database.transaction(write=False) as sql:
+        return read_runs(sql)
 
 
 def read_runs(sql: sqlite3.Connection) -> pd.DataFrame:
@@ -58,6 +67,15 @@ def read_readings(sql: sqlite3.Connection, run: int | None, with_samples: bool =
     if with_samples:
         frame["samples_us"] = frame["samples_us"].map(json.loads)
     return frame[[*columns.LEADING, *knobs, *columns.TRAILING, *(["samples_us"] if with_samples else [])]]
+
+
+def read_samples(sql: sqlite3.Connection, key: Mapping[str, Any]) -> pd.DataFrame:
+    """The timed readings whose columns have these values, oldest first."""
+    query = f"""SELECT run_id AS run, stage, samples_us FROM problems p CROSS JOIN readings r ON problem_id = p.id
+        JOIN kernels k ON k.id = kernel_id JOIN devices d ON d.id = device_id JOIN runs ON runs.id = run_id
+        WHERE samples > 0 AND {" AND ".join(f"{name} = :{name}" for name in key)} ORDER BY r.id"""
+    readings = _query(sql, query, **key)
+    return readings.assign(samples_us=readings["samples_us"].map(json.loads))
 
 
 def latest(readings: pd.DataFrame) -> pd.DataFrame:

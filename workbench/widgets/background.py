@@ -17,13 +17,13 @@ class BackgroundSweep(threading.Thread):
 
     def __init__(
         self,
-        execution: Execution,
+        prepare: Callable[[], Execution],
         on_progress: Callable[[Progress], None],
         on_rows: Callable[[int], None],
         on_end: Callable[[BaseException | None], None],
     ) -> None:
         super().__init__(daemon=True)
-        self._execution = execution
+        self._prepare = prepare
         self._on_progress, self._on_rows, self._on_end = on_progress, on_rows, on_end
         self._cancelled = threading.Event()
         self._progress: Progress | None = None
@@ -34,8 +34,9 @@ class BackgroundSweep(threading.Thread):
     def run(self) -> None:
         failure = None
         try:
+            execution = self._prepare()
             with ThreadPoolExecutor(1) as pool:
-                measuring = pool.submit(self._execution.run, Controls(self._note, self._stop_reason))
+                measuring = pool.submit(execution.run, Controls(self._note, self._stop_reason))
                 try:
                     self._draw_until(lambda: bool(wait([measuring], _REDRAW_INTERVAL_S).done))
                 finally:

@@ -1,26 +1,27 @@
-"""The panel: choose a sweep, run it, watch the heatmap fill, save the winners."""
+"""The panel: the form on the left, the results on the right."""
 
-import html
-import itertools
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib.resources import files
-from pathlib import Path
+import threading
 from typing import Any
 
 import ipywidgets as w
+import pandas as pd
 
-from workbench.engine.cells import Settings
-from workbench.model.errors import WorkbenchError
+from workbench.policies.fitted import FittedPolicy
 from workbench.results.results import Results, store_path
-from workbench.widgets.background import BackgroundSweep
-from workbench.widgets.form import SweepForm
-from workbench.widgets.view import ResultsView
-from workbench.workflows.execution import Execution
-from workbench.workflows.progress import Progress
-from workbench.workflows.sweep import describe
-from workbench.workflows.target import choose_target
+from workbench.widgets.browser import PlotlyLibrary, static
+from workbench.widgets.form.sweep import Request, SweepForm
+from workbench.widgets.form.target import TargetForm
+from workbench.widgets.parts import button, preformatted
+from workbench.widgets.runner import Runner
+from workbench.widgets.sources import Shown, SourcePicker
+from workbench.widgets.tasks import Tasks
+from workbench.widgets.views.compare import CompareView
+from workbench.widgets.views.export import ExportView
+from workbench.widgets.views.heatmap import HeatmapView
+from workbench.widgets.views.kernel import KernelView
+from workbench.widgets.views.policies import PoliciesView
+from workbench.widgets.views.shapes import ShapesView
 
 
 class Workbench:
@@ -29,8 +30,9 @@ class Workbench:
     Args:
         family: The family to start with, or a kernel file. None is the best that runs here.
         arch: The architecture. If no device here has it, Run only compiles.
-        problems: What the Shapes box starts with: typed shapes, a suite or a file.
+        problems: The shapes to start with: typed ones, a suite or a file.
         db: The result store. None is the user's own.
+        client: A Dask client or a scheduler's address, to run on a cluster.
     """
 
     def __init__(
@@ -40,124 +42,107 @@ class Workbench:
         arch: str | None = None,
         problems: str | os.PathLike[str] | None = None,
         db: str | os.PathLike[str] | None = None,
+        client: object = None,
     ) -> None:
-        self._store = store_path(db)
-        self._sweep: BackgroundSweep | None = None
-        target = choose_target(family, arch, compile_only=False)
+        self._store, self._planning = store_path(db), threading.Lock()
+        self._shown: Shown | None = None
+        form_tasks, source_tasks = Tasks(), Tasks()
+        target = TargetForm(family, arch, client, self._preview)
         self._form = SweepForm(
-            target, family, None if problems is None else os.fspath(problems), self._preview
+            target, None if problems is None else os.fspath(problems), self._preview, form_tasks
         )
-        self._view = ResultsView(self._redraw)
-        self._plan_line, self._status, self._error = (
-            w.HTML().add_class(f"gw-{name}") for name in ("plan", "status", "error")
-        )
-        self._run = _button("Run", self._start, button_style="primary", icon="play")
-        self._cancel = _button("Cancel", self._stop, disabled=True)
-        self._save = _button("Save best", self._save_best, disabled=True)
-        self._bar = w.FloatProgress(max=1, layout={"width": "auto", "visibility": "hidden"})
-        self._form.family.observe(self._change_family, "value")
 
-        style = files("workbench.widgets").joinpath("panel.css").read_text()
-        heading = w.HTML(f"<style>{style}</style>", layout={"display": "none"})
-        buttons = w.HBox([self._run, self._cancel, self._save])
-        left = w.VBox([heading, self._form, self._plan_line, buttons, self._bar, self._status, self._error])
-        self._box = w.HBox([left.add_class("gw-left"), self._view.add_class("gw-right")]).add_class(
-            "gw-panel"
+        self._heatmap, self._kernel = HeatmapView(self._select), KernelView(target.kernel_file)
+        self._shapes, self._policies = ShapesView(), PoliciesView()
+        self._compare = CompareView(lambda: self._picker.source.options)
+        self._export = ExportView(lambda: self._policies.policy)
+        self._views = [self._heatmap, self._kernel, self._shapes, self._policies, self._compare, self._export]
+        self._code = w.HTML().add_class("gw-view").add_class("gw-code")
+        self._tabs = w.Tab([*self._views, self._code], titles=[*(view.title for view in self._views), "Code"])
+        self._tabs.observe(lambda change: self._open_tab(), "selected_index")
+        self._heatmap.set_open(True)
+        self._picker = SourcePicker(self._store, self._show, source_tasks)
+        self._runner = Runner(
+            self._store,
+            self._request,
+            self._picker.follow,
+            self._picker.rows_arrived,
+            self._write_code,
+            form_tasks,
         )
+        self._runner.buttons.children += (button("Show as code", self._show_code),)
+        self._tasks = [form_tasks, source_tasks, *(view.tasks for view in self._views)]
+
+        hidden = w.VBox(
+            [w.HTML(f"<style>{static('panel.css')}</style>"), PlotlyLibrary()], layout={"display": "none"}
+        )
+        left = w.VBox([self._form.add_class("gw-form"), self._runner.add_class("gw-runner")]).add_class(
+            "gw-left"
+        )
+        right = w.VBox([self._picker, self._tabs]).add_class("gw-right")
+        self._box = w.HBox([hidden, left, right]).add_class("gw-panel")
         self._preview()
 
     @property
     def results(self) -> Results | None:
-        """What the panel shows: its last run, as far as that has come."""
-        return self._view.results
+        """What the panel shows. During a run, as far as that has come."""
+        self._tasks[1].wait()
+        return self._shown and self._shown.results
+
+    @property
+    def selection(self) -> pd.Series | None:
+        """The row of `results.df` whose cell was clicked."""
+        return self._kernel.selection
+
+    @property
+    def policy(self) -> FittedPolicy | None:
+        """The one that is chosen under Policies."""
+        return self._policies.policy
+
+    @property
+    def code(self) -> str:
+        """Python that runs the form's sweep, and gives what the tabs show."""
+        self._settle()
+        return self._written_code()
 
     def _repr_mimebundle_(self, **options: Any) -> Any:
-        return self._box._repr_mimebundle_(**options) | {
-            "text/plain": "The GEMM Workbench panel; run this in JupyterLab"
-        }
+        fallback = {"text/plain": "The GEMM Workbench panel; run this in JupyterLab"}
+        return self._box._repr_mimebundle_(**options) | fallback
 
-    def _change_family(self, change: Any) -> None:
-        self._run.disabled = True
-        with self._errors_shown():
-            self._form.reload_family()
-            self._preview()
+    def _settle(self) -> None:
+        """One task can start another."""
+        while any([tasks.wait() for tasks in self._tasks]):  # noqa: C419
+            pass
+
+    def _request(self, afresh: bool) -> Request:
+        with self._planning:
+            return self._form.request(self._store, afresh)
 
     def _preview(self) -> None:
-        self._plan_line.value, self._run.disabled = "", True
-        with self._errors_shown():
-            self._plan_line.value = html.escape(describe(self._form.plan()))
-            self._run.disabled = self._sweep is not None
+        self._runner.preview()
 
-    def _redraw(self) -> None:
-        with self._errors_shown():
-            self._view.redraw()
+    def _show(self, current: Shown | None) -> None:
+        self._shown = current
+        for view in self._views:
+            view.show(current)
 
-    def _start(self, button: w.Button) -> None:
-        if self._sweep is not None:
-            return
-        with self._errors_shown():
-            self._form.reload_family()
-            plan = self._form.plan()
-            execution = Execution(
-                plan, Settings(plan.target.arch, plan.target.device), self._store, fresh=False
-            )
-            self._sweep = BackgroundSweep(execution, self._show_progress, self._show_rows, self._end)
-            self._run.disabled, self._cancel.disabled = True, False
-            self._bar.value, self._bar.layout.visibility, self._status.value = 0, "visible", "Starting"
-            self._sweep.start()
+    def _select(self, current: Shown, cell: pd.Series) -> None:
+        self._kernel.select(current, cell)
+        self._tabs.selected_index = self._views.index(self._kernel)
 
-    def _stop(self, button: w.Button) -> None:
-        if self._sweep is not None:
-            self._sweep.cancel()
+    def _open_tab(self) -> None:
+        for index, view in enumerate(self._views):
+            view.set_open(index == self._tabs.selected_index)
+        self._write_code()
 
-    def _show_progress(self, progress: Progress) -> None:
-        self._bar.value = progress.done / max(progress.cells, 1)
-        self._status.value = html.escape(
-            ", ".join(filter(None, [f"{progress.done:,} of {progress.cells:,} cells", str(progress)]))
-        )
+    def _show_code(self) -> None:
+        self._tabs.selected_index = len(self._views)
 
-    def _show_rows(self, run: int) -> None:
-        self._last = Results(self._store, run)
-        with self._errors_shown(clear=False):  # A view that cannot be drawn is no reason to stop measuring.
-            self._view.show(self._last)
+    def _write_code(self) -> None:
+        self._code.value = preformatted(self._written_code())
 
-    def _end(self, failure: BaseException | None) -> None:
-        self._sweep, self._cancel.disabled = None, True
-        self._save.disabled = self.results is None or self.results.best().empty
-        self._preview()
-        if failure is None:
-            self._status.value = "<br>".join(map(html.escape, repr(self._last).splitlines()))
-        else:
-            self._status.value, self._error.value = "Stopped", _explain(failure)
-
-    def _save_best(self, button: w.Button) -> None:
-        with self._errors_shown():
-            assert self.results is not None
-            names = itertools.chain(
-                ["best_kernels.csv"], (f"best_kernels_{i}.csv" for i in itertools.count(2))
-            )
-            path = next(path for path in map(Path, names) if not path.exists())
-            self.results.to_csv(path, best=True)
-            self._status.value = html.escape(f"Saved the best kernel for each shape in {path.absolute()}")
-
-    @contextmanager
-    def _errors_shown(self, clear: bool = True) -> Iterator[None]:
-        """Jupyter shows nothing of an exception in a callback."""
-        if clear:
-            self._error.value = ""
-        try:
-            yield
-        except Exception as error:
-            self._error.value = _explain(error)
-
-
-def _button(label: str, action: Any, **options: Any) -> w.Button:
-    button = w.Button(description=label, layout={"width": "auto", "flex": "1"}, **options)
-    button.on_click(action)
-    return button.add_class(f"gw-{label.split()[0].lower()}")
-
-
-def _explain(error: BaseException) -> str:
-    return html.escape(
-        str(error) if isinstance(error, WorkbenchError) else f"{type(error).__name__}: {error}"
-    )
+    def _written_code(self) -> str:
+        parts = ["import workbench\n", self._runner.code]
+        if self._shown is not None:
+            parts += [self._shown.source.code("shown"), *(view.code for view in self._views)]
+        return "\n".join(filter(None, parts))

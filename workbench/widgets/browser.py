@@ -1,0 +1,63 @@
+"""The widgets that have code of their own in the browser."""
+
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any
+
+import anywidget
+import plotly.graph_objects as go
+import traitlets
+from plotly.offline import get_plotlyjs
+
+from workbench.widgets.tasks import Tasks
+
+
+def static(name: str) -> str:
+    return files("workbench.widgets").joinpath("static", name).read_text()
+
+
+class PlotlyLibrary(anywidget.AnyWidget):
+    """One copy of plotly.js for all of a panel's plots, where each FigureWidget would carry its own 5 MB."""
+
+    _esm = (
+        f"const module = {{ exports: {{}} }};\n{get_plotlyjs()}\n"
+        "globalThis.gemmWorkbenchPlotly ??= module.exports;\nexport default { render() {} };"
+    )
+
+
+class Plot(anywidget.AnyWidget):
+    """All its state is one text, so a reloaded page gets the figure as it is now."""
+
+    _esm = static("plot.js")
+    figure_json = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, on_click: Callable[[Any], None] = lambda value: None) -> None:
+        super().__init__()
+        self.add_class("gw-plot")
+        self.on_msg(lambda widget, message, buffers: on_click(message["clicked"]))
+
+    def show(self, figure: go.Figure | None, height: int | None = None) -> None:
+        if figure is not None and height is not None:
+            figure.layout.height = height
+        self.figure_json = "" if figure is None else figure.to_json()
+
+
+class Download(anywidget.AnyWidget):
+    _esm = static("download.js")
+    label = traitlets.Unicode().tag(sync=True)
+
+    def __init__(self, label: str, make: Callable[[], tuple[str, bytes]], tasks: Tasks) -> None:
+        """`make` gives the file's name and content."""
+        super().__init__(label=label)
+        self.make = make
+        self.add_class("gw-download")
+        self.on_msg(
+            lambda widget, message, buffers: tasks.submit(message["token"], lambda: self._answer(message))
+        )
+
+    def _answer(self, message: dict[str, Any]) -> None:
+        name, content = "", b""
+        try:
+            name, content = self.make()
+        finally:  # The button waits for an answer.
+            self.send({"token": message["token"], "name": name}, [content])
