@@ -14,8 +14,10 @@ if TYPE_CHECKING:
     from workbench.numerics.product import reference
     from workbench.numerics.quantize import Quantized, quantize
     from workbench.results.results import Results, open_results
+    from workbench.runtime.recording import record_gemms
     from workbench.widgets.panel import Workbench
     from workbench.workflows.fit import fit_policy
+    from workbench.workflows.importing import import_results
     from workbench.workflows.inspection import inspect_kernel
     from workbench.workflows.policy_loading import load_policy
     from workbench.workflows.score import score_policies
@@ -31,12 +33,14 @@ __all__ = [
     "Workbench",
     "WorkbenchError",
     "fit_policy",
+    "import_results",
     "inspect_kernel",
     "load_policy",
     "load_problems",
     "open_results",
     "plots",
     "quantize",
+    "record_gemms",
     "reference",
     "score_policies",
     "sweep",
@@ -50,11 +54,13 @@ _HOMES = {
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
     "fit_policy": "workflows.fit",
+    "import_results": "workflows.importing",
     "inspect_kernel": "workflows.inspection",
     "load_policy": "workflows.policy_loading",
     "load_problems": "formats.problems",
     "open_results": "results.results",
     "quantize": "numerics.quantize",
+    "record_gemms": "runtime.recording",
     "reference": "numerics.product",
     "score_policies": "workflows.score",
     "sweep": "workflows.sweep",

@@ -10,6 +10,7 @@ import typer
 from workbench import __version__
 from workbench.cli import doctor, expand, export, fit, lab, pick, score, shapes, sweep
 from workbench.cli.policy_options import plain_warnings
+from workbench.cli.transfer import import_files, results
 from workbench.model.errors import WorkbenchError, one_line
 
 BAD_INPUT = 2
@@ -20,6 +21,8 @@ for command in (lab.lab, doctor.doctor, shapes.shapes, expand.expand, sweep.swee
     app.command()(command)
 for policy_command in (fit.fit, score.score, pick.pick, export.export):
     app.command()(policy_command)
+app.command("import")(import_files)
+app.command()(results)
 
 
 def _print_version(wanted: bool) -> None:

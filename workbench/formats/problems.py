@@ -3,21 +3,29 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.formats.table import column_name, problem_from, read_table
-from workbench.formats.text import parse_json, read_text
+from workbench.formats import aiter, cells, hipblaslt, tunableop
+from workbench.formats.document import Document, existing_file, is_frame, open_documents
+from workbench.formats.logs import read_log
+from workbench.formats.model_config import DEFAULT_M, language_model, read_model, token_counts
+from workbench.formats.notes import warn_of
+from workbench.formats.shape_list import TYPED, read_json, read_typed
+from workbench.formats.shape_table import add_record, read_table
+from workbench.formats.table import find_table
+from workbench.formats.tally import Problems, Tally
+from workbench.formats.text import parse_json
 from workbench.model.errors import InputError, one_line
 from workbench.model.paths import bundled
 from workbench.model.problem import Problem
 
 ProblemSource = Problem | str | os.PathLike[str] | Iterable[Any]
 
-_TIMES = r"[ \t]*[xX\u00d7*][ \t]*"
-_SIZE = r"[+-]?\d{1,18}"
-_TYPED = re.compile(rf"({_SIZE}){_TIMES}({_SIZE}){_TIMES}({_SIZE})")
+_LOGS = (aiter.LOG, hipblaslt.COMMANDS, hipblaslt.PROFILE)
+_JSON = re.compile(rb"\s*+(?:[{\[]|//|/\*)")
+_PASTED = "the shapes"
 
 
 def suites() -> dict[str, Path]:
@@ -31,100 +39,119 @@ def load_problems(
     layout: str | None = None,
     d_operands: Iterable[str] | None = None,
     fast_accumulation: bool | None = None,
-) -> list[Problem]:
-    """Problems from a file, a suite's name, text such as "4096x4096x4096,16x7168x2048", a DataFrame,
-    an (M, N, K) tuple, a Problem, or a list of any of these.
+    tp: int = 1,
+    m: int | str | Iterable[int] | None = None,
+) -> Problems:
+    """A list of problems. One that is given twice comes once, with the weights added.
 
-    The other arguments replace the source's own. A problem given twice comes once, with the weights added.
+    Rows that cannot be used, such as batched GEMMs, are counted in the list's `notes`, and in a warning.
+
+    Args:
+        source: A file or its text (a table, a log, a model's config.json), a suite's name, text such as
+            "4096x4096x4096,16x7168x2048", a DataFrame, an (M, N, K) tuple, a Problem, or a list of these.
+        dtype, layout, d_operands, fast_accumulation: Replace the source's own.
+        tp: For a model's config: the tensor-parallel size.
+        m: For a model's config: the token counts, as a list or as "1,16,256". By default 18, from 1 to 4096.
     """
-    options: dict[str, Any] = {
-        "layout": layout,
-        "d_operands": d_operands,
-        "fast_accumulation": fast_accumulation,
-    }
-    changes = {name: value for name, value in options.items() if value is not None}
-    merged: dict[Problem, Problem] = {}
-    for problem in _read(source):
+    if d_operands is not None and not isinstance(d_operands, str):
+        d_operands = tuple(d_operands)
+    options = {"layout": layout, "d_operands": d_operands, "fast_accumulation": fast_accumulation}
+    changes: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
+
+    def change(problem: Problem) -> Problem:
         problem = problem if dtype is None else problem.with_dtype(dtype)
-        problem = replace(problem, **changes) if changes else problem
-        if (first := merged.get(problem)) is not None:
-            problem = replace(first, weight=first.weight + problem.weight, name=first.name or problem.name)
-        merged[problem] = problem
-    if not merged:
-        raise InputError(f"no problems in {one_line(source, 80) or 'the empty text'}")
-    return list(merged.values())
+        return replace(problem, **changes) if changes else problem
 
-
-def _read(source: Any) -> list[Problem]:
-    if isinstance(source, Problem):
-        return [source]
-    if isinstance(source, str | os.PathLike):
-        return _read_named(os.fspath(source))
-    if hasattr(source, "to_dict") and hasattr(source, "columns"):  # A DataFrame.
-        return _read(source.astype(object).where(source.notna(), None).to_dict("records"))
-    if isinstance(source, Mapping):
-        record = {column_name(key): value for key, value in source.items()}
-        return _read(record["problems"]) if "problems" in record else [problem_from(record)]
-    if not isinstance(source, Iterable) or isinstance(source, bytes):
-        raise InputError(f"{source!r} is no problem; accepted: a Problem, (M, N, K), text, a file or a suite")
-    items = list(source)
-    if items and all(hasattr(item, "__float__") and not hasattr(item, "__len__") for item in items):
-        if len(items) != 3:
-            raise InputError(f"a shape is (M, N, K), not {one_line(tuple(items), 80)}")
-        return [Problem(*items)]
-    return [problem for item in items for problem in _read(item)]
-
-
-def _read_named(source: str) -> list[Problem]:
-    path = Path(os.path.expanduser(source.strip()))  # noqa: PTH111
-    if os.path.exists(path) and not os.path.isdir(path):  # noqa: PTH110, PTH112
-        return _read_content(read_text(path), str(path))
-    if source.strip() in suites():
-        return _read_named(str(suites()[source.strip()]))
-    if "\n" in source.strip() or (_TYPED.search(source) and not path.suffix[1:].isalpha()):
-        return _read_content(source, "the shapes")
-    raise InputError(
-        f"problems {one_line(source, 120)!r} is no file, suite ({', '.join(suites())}) or list of MxNxK"
-    )
-
-
-def _read_content(text: str, origin: str) -> list[Problem]:
-    if text.lstrip().startswith(("{", "[", "//", "/*")):
-        return _read_json(parse_json(text, origin), origin)
-    problems = read_table(text, origin)
-    return _read_typed(text, origin) if problems is None else problems
-
-
-def _read_json(data: Any, origin: str) -> list[Problem]:
-    entries = data.get("problems") if isinstance(data, dict) else data
-    if not isinstance(entries, list):
-        raise InputError(f'{origin} has no problems; accepted: {{"problems": [{{"M": 1, "N": 2, "K": 3}}]}}')
-    problems = []
-    for number, entry in enumerate(entries, 1):
-        try:
-            if isinstance(entry, dict):
-                problems.append(problem_from({column_name(key): value for key, value in entry.items()}))
-            elif isinstance(entry, list) and len(entry) == 3:
-                problems.append(Problem(*entry))
-            else:
-                raise InputError("it needs M, N and K")
-        except InputError as error:
-            raise InputError(f"{origin}, problem {number}: {error}") from None
+    reader = _Reader(Tally(change), cells.size(str(tp), "tp"), DEFAULT_M if m is None else token_counts(m))
+    try:
+        reader.read(source)
+    except RecursionError:
+        raise InputError("the problems are nested too deeply") from None
+    if not reader.met_a_model and (reader.tp != 1 or m is not None):
+        reader.tally.notes.say("tp and m", "unused, since no source is a model's config")
+    if not (problems := reader.tally.problems()):
+        named = ", ".join(map(str, source)) if isinstance(source, list) else source
+        what = f"no problems in {one_line(named, 200) or 'the empty text'}"
+        raise InputError("; ".join([what, *problems.notes[:3]]))
+    warn_of(problems.notes)
     return problems
 
 
-def _read_typed(text: str, origin: str) -> list[Problem]:
-    problems = []
-    lines = text.strip("\n").split("\n")
-    for number, line in enumerate(lines, 1):
-        where = f"{origin}, line {number}: " if len(lines) > 1 else ""
-        for word in re.findall(r"[^\s,;]+", re.sub(_TIMES, "x", line.partition("#")[0])):
-            if (shape := _TYPED.fullmatch(word)) is None:
-                raise InputError(
-                    f"{where}{one_line(word, 40)!r} is no shape; accepted: MxNxK, or a table of M, N and K"
-                )
-            try:
-                problems.append(Problem(int(shape[1]), int(shape[2]), int(shape[3])))
-            except InputError as error:
-                raise InputError(f"{where}{word}: {error}") from None
-    return problems
+@dataclass
+class _Reader:
+    tally: Tally
+    tp: int
+    tokens: Iterable[int]
+    met_a_model: bool = False
+
+    def read(self, source: Any) -> None:
+        if isinstance(source, Problem):
+            self.tally.add_problem(source)
+        elif isinstance(source, str | os.PathLike):
+            for document in self._open(os.fspath(source), isinstance(source, str)):
+                self._read_document(document)
+        elif is_frame(source):
+            self._read_document(Document.of_frame(source))
+        elif isinstance(source, Mapping):
+            named = {cells.column_name(key): value for key, value in source.items()}
+            if "problems" in named:
+                self.read(named["problems"])
+            elif not self._read_model(dict(source), "the config"):
+                add_record(source, _PASTED, self.tally)
+        elif not isinstance(source, Iterable) or isinstance(source, bytes):
+            raise InputError(
+                f"{one_line(repr(source), 80)} is no problem; "
+                "accepted: a Problem, (M, N, K), text, a file or a suite"
+            )
+        elif (items := list(source)) and all(map(_is_number, items)):
+            if len(items) != 3:
+                raise InputError(f"a shape is (M, N, K), not {one_line(tuple(items), 80)}")
+            self.tally.add_problem(Problem(*items))
+        else:
+            for item in items:
+                self.read(item)
+
+    def _open(self, source: str, may_be_text: bool) -> list[Document]:
+        if path := existing_file(source) or suites().get(source.strip()):
+            return open_documents(path, self.tally.notes)
+        if may_be_text:
+            text = Document.of_text(source, _PASTED)
+            typed = TYPED.search(source) and not Path(source.strip()).suffix[1:].isalpha()
+            known = _JSON.match(text.data) or tunableop.first_row(text)
+            if "\n" in source.strip() or typed or known or any(log.sign.search(text.data) for log in _LOGS):
+                return [text]
+        raise InputError(
+            f"problems {one_line(source, 120)!r} is no file, suite ({', '.join(suites())}) or list of MxNxK"
+        )
+
+    def _read_document(self, document: Document) -> None:
+        tally, origin = self.tally, document.origin
+        if tunableop.first_row(document):
+            for line, sizes, kind, _ in tunableop.entries(document, tally.notes, {}):
+                tally.add(origin, line, sizes, kind)
+            return
+        is_json = _JSON.match(document.data)
+        table = None if is_json and document.data.rstrip().endswith((b"}", b"]")) else find_table(document)
+        # A table's cells may quote a log, and a log may hold a benchmark's table: the first to start decides.
+        searched = "".join(document.head()[: table.line]).encode() if table else document.data
+        if logs := [log for log in _LOGS if log.sign.search(searched)]:
+            read_log(document, logs, tally)
+        elif table:
+            read_table(table, tally)
+        elif is_json:
+            if not self._read_model(data := parse_json(document.text(), origin), origin):
+                read_json(data, origin, tally)
+        elif document.is_sheet and not TYPED.search(document.head()[0]):
+            tally.notes.say(origin, "left out: no header with M, N and K was found")
+        else:
+            read_typed(document, tally)
+
+    def _read_model(self, data: Any, origin: str) -> bool:
+        if (config := language_model(data)) is not None:
+            read_model(config, origin, self.tp, self.tokens, self.tally)
+            self.met_a_model = True
+        return config is not None
+
+
+def _is_number(item: Any) -> bool:
+    return hasattr(item, "__float__") and not hasattr(item, "__len__")

@@ -1,111 +1,124 @@
-"""Shapes in a plain table: CSV, TSV or pasted text, with columns M, N and K in any case and order."""
+"""Finding a table with columns M, N and K in a document, and going through its rows."""
 
 import csv
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
 
-from workbench.model.errors import InputError
-from workbench.model.problem import Problem
+from workbench.formats.cells import column_name
+from workbench.formats.document import Document
+from workbench.formats.notes import Notes
+
+Rows = Iterator[tuple[int, list[str]]]
+"""Each with the number of its line."""
 
 _DELIMITERS = ",\t;| "
-_GROUPED = re.compile(r"[1-9]\d{0,2}([, '_\u00a0\u202f]\d{3})+(\.0*)?")
-_WHOLE = re.compile(r"[+-]?\d{1,18}(\.0{0,2})?")
-_AMBIGUOUS = re.compile(r"\d{1,3}(\.\d{3})+")
-_TRUTH = {
-    "true": True,
-    "yes": True,
-    "1": True,
-    "1.0": True,
-    "false": False,
-    "no": False,
-    "0": False,
-    "0.0": False,
-}
-_TOTALS = ("total", "totals", "grand total", "subtotal", "sum")
-_SPELLINGS = {"outdtype": "out_dtype", "count": "weight", "call_count": "weight", "batch_count": "batch"}
+_TOTALS = frozenset(
+    spelled + colon
+    for word in ("total", "totals", "grand total", "subtotal", "sum")
+    for spelled in (word, word.upper(), word.title(), word.capitalize())
+    for colon in ("", ":")
+)
+_RULE = re.compile(r"[\s|:+=]*-{3,}[-\s|:+=]*|\s*={3,}[\s=]*")
+_NUMERIC = re.compile(r"\s*\d[\d.,]*\s*")
 
 
-def read_table(text: str, origin: str) -> list[Problem] | None:
-    """None if no line is a header with M, N and K."""
-    lines = text.split("\n")
-    for start, line in enumerate(lines[:100]):
+@dataclass(frozen=True)
+class Table:
+    document: Document
+    line: int
+    """The header's."""
+    delimiter: str
+    columns: list[str]
+
+    def rows(self, notes: Notes) -> Rows:
+        """Each as wide as the header."""
+        width, where_m = len(self.columns), self.columns.index("m")
+        for line, cells in split_rows(self.document, self.delimiter, notes, self.line):
+            if len(cells) != width:
+                if "".join(cells[width:]).strip():
+                    raise self.document.error(line, f"{len(cells)} values under {width} columns")
+                cells = (cells + [""] * width)[:width]
+            if not cells[where_m].isdecimal() and self._is_header(line, cells):
+                continue
+            if not _TOTALS.isdisjoint(cells[: where_m + 1]):
+                raise self.document.error(
+                    line, "this looks like a row of totals, not a GEMM; remove it, or give it another name"
+                )
+            yield line, cells
+
+    def _is_header(self, line: int, cells: list[str]) -> bool:
+        """As where files were joined. A Markdown table's rule counts too."""
+        names = list(map(column_name, cells))
+        if names != self.columns and {"m", "n", "k"} <= set(names):
+            raise self.document.error(line, "a second table starts here; give each its own file")
+        return names == self.columns or bool(_RULE.fullmatch("".join(cells)))
+
+
+def find_table(document: Document) -> Table | None:
+    """A title or a comment may speak of M, N and K too, so the likeliest header is taken."""
+    head, found = document.head(), []
+    for number, line in enumerate(head, 1):
+        commented = line.lstrip().startswith("#")
         for delimiter in _DELIMITERS:
-            header = [column_name(cell) for cell in _cells(line, delimiter)]
-            if {"m", "n", "k"} <= set(header):
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise InputError(f"{origin}, line {start + 1}: the column {twice[0]!r} is there twice")
-                return list(_problems(lines, start, delimiter, header, origin))
-    return None
+            names = [column_name(cell) for cell in _cells(line, delimiter)]
+            if commented and delimiter == " " and names[:1] == [""]:
+                names = names[1:]
+            if not {"m", "n", "k"} <= set(names):
+                continue
+            below = [text for text in head[number:] if _has_values(text)][:1]
+            cells = _cells(below[0], delimiter) if below else []
+            fits = sum(bool(_NUMERIC.fullmatch(cell)) for cell in cells) >= 3
+            if fits or not (commented or (delimiter == " " and below and len(cells) != len(names))):
+                doubts = (not fits and delimiter == " ", commented and not fits, commented and names[0] != "")
+                found.append((doubts, Table(document, number, delimiter, names)))
+            break
+    if not found:
+        return None
+    table = min(found, key=lambda pair: pair[0])[1]
+    if twice := [name for name in table.columns if name and table.columns.count(name) > 1]:
+        raise document.error(table.line, f"the column {twice[0]!r} is there twice")
+    return table
 
 
-def column_name(text: object) -> str:
-    name = str(text).strip().lower().replace(" ", "_")
-    return _SPELLINGS.get(name, name)
+def split_rows(document: Document, delimiter: str, notes: Notes, skip: int = 0) -> Rows:
+    """Without comments and empty rows."""
+    starts_row = True
+
+    def lines() -> Iterator[str]:
+        nonlocal starts_row
+        for number, line in enumerate(islice(document.lines(), skip, None), skip + 1):
+            if starts_row and "#" in line and line.lstrip().startswith("#"):
+                if _is_row(line.lstrip("# \t"), delimiter):
+                    notes.count(document.origin, number, "left out: commented out with #")
+                line = "\n"
+            starts_row = False
+            yield line.strip() + "\n" if delimiter == " " else line
+
+    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    last = skip
+    try:
+        for cells in reader:
+            first, last, starts_row = last + 1, skip + reader.line_num, True
+            if last > first and any(_is_row(t, delimiter) for cell in cells for t in cell.split("\n")[1:]):
+                raise document.error(first, "a quote that is not closed takes in the rows after it")
+            if "".join(cells).strip():
+                yield first, cells
+    except csv.Error as error:
+        raise document.error(last + 1, error) from None
 
 
-def problem_from(record: Mapping[str, Any]) -> Problem:
-    """From one row, by `column_name`. Blank cells take their defaults."""
-    given = {
-        name: text for name, value in record.items() if value is not None and (text := str(value).strip())
-    }
-    if any(text.lower().rstrip(":") in _TOTALS for text in given.values()):
-        raise InputError("this looks like a row of totals, not a GEMM; remove it, or give it another name")
-    if whole_number(given.get("batch", "1"), "batch") != 1:
-        raise InputError(f"batch is {given['batch']}, but only single GEMMs are accepted")
-    d_operands = given.get("d_operands", "").split("+") + ["bias"] * _truth(given, "bias")
-    m, n, k = (whole_number(given.get(dim.lower(), ""), dim) for dim in "MNK")
-    return Problem(
-        *(m, n, k),
-        dtype=given.get("dtype"),
-        layout=given.get("layout", "rcr"),
-        out_dtype=given.get("out_dtype"),
-        d_operands=tuple(filter(None, d_operands)),
-        fast_accumulation=_truth(given, "fast_accumulation"),
-        name=given.get("name", ""),
-        weight=_weight(given.get("weight", "1")),
-    )
+def _is_row(line: str, delimiter: str) -> bool:
+    return sum(bool(_NUMERIC.fullmatch(cell)) for cell in line.split(delimiter)) >= 3
 
 
-def whole_number(text: str, field: str) -> int:
-    """Also 4,096 and 4096.0."""
-    if _GROUPED.fullmatch(text):
-        return int(re.sub(r"\D", "", text.partition(".")[0]))
-    if _AMBIGUOUS.fullmatch(text):
-        raise InputError(f"{field} is {text!r}, where the point may or may not mark thousands; leave it out")
-    if not _WHOLE.fullmatch(text) and not re.fullmatch(r"\d{4,18}\.0+", text):
-        raise InputError(f"{field} must be a whole number from 1, not {text!r}")
-    return int(text.partition(".")[0])
-
-
-def _weight(text: str) -> Any:
-    return whole_number(text, "weight") if _GROUPED.fullmatch(text) else text
-
-
-def _truth(given: Mapping[str, str], field: str) -> bool:
-    if (text := given.get(field, "false").lower()) not in _TRUTH:
-        raise InputError(f"{field} cannot be {given[field]!r}; accepted: true, false")
-    return _TRUTH[text]
+def _has_values(line: str) -> bool:
+    return any(map(str.isalnum, line)) and not line.lstrip().startswith("#")
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
     try:
-        return next(csv.reader([line.strip(" ")], delimiter=delimiter, skipinitialspace=True), [])
+        return next(csv.reader([line.strip(" \n")], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
-
-
-def _problems(
-    lines: list[str], start: int, delimiter: str, header: list[str], origin: str
-) -> Iterator[Problem]:
-    body = ("" if line.lstrip().startswith("#") else line.strip(" ") + "\n" for line in lines[start + 1 :])
-    rows = csv.reader(body, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in rows:
-            if not any(cell.strip() for cell in cells) or [column_name(cell) for cell in cells] == header:
-                continue
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise InputError(f"{len(cells)} values under {len(header)} columns")
-            yield problem_from(dict(zip(header, cells, strict=False)))
-    except (InputError, csv.Error) as error:
-        raise InputError(f"{origin}, line {start + 1 + rows.line_num}: {error}") from None

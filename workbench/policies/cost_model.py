@@ -50,10 +50,16 @@ class CostModel:
         residuals = np.where(known, np.log(matrix.contest_us) - prior, 0)
         # What all of a shape's kernels share changes no pick, and would use up most of the trees.
         residuals -= np.average(residuals, axis=1, weights=importance**2 + 1e-30)[:, None]
-        weights = np.maximum(importance, _LEAST_WEIGHT) * known * np.sqrt(matrix.weights / matrix.weights.mean())[:, None]
+        weights = (
+            np.maximum(importance, _LEAST_WEIGHT)
+            * known
+            * np.sqrt(matrix.weights / matrix.weights.mean())[:, None]
+        )
         weights[:, -1] *= np.sqrt(known.sum(axis=1))  # The vendor's library has one cell against many.
         chance = (
-            np.clip(importance * 2 * _MAX_CELLS / known.sum(), _LEAST_WEIGHT, 1) if known.sum() > _MAX_CELLS else known
+            np.clip(importance * 2 * _MAX_CELLS / known.sum(), _LEAST_WEIGHT, 1)
+            if known.sum() > _MAX_CELLS
+            else known
         )
         kept = np.random.default_rng(0).random(known.shape) < chance
         kept &= weights > 0

@@ -1,5 +1,6 @@
-"""Writing a DataFrame as CSV."""
+"""Writing a DataFrame as CSV or Parquet."""
 
+import io
 import os
 import tempfile
 from pathlib import Path
@@ -28,7 +29,7 @@ def check_writable(path: Path) -> None:
         if path.is_file():
             with path.open("rb") as file:
                 if file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
-                    raise InputError(f"{path} is a database; a CSV would overwrite it")
+                    raise InputError(f"{path} is a database; a table would overwrite it")
         if not _is_stream(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()
@@ -37,12 +38,25 @@ def check_writable(path: Path) -> None:
 
 
 def write_csv(frame: pd.DataFrame, path: Path) -> None:
+    _write(csv_text(frame).encode(), path)
+
+
+def write_parquet(frame: pd.DataFrame, path: Path) -> None:
+    """A Parquet column has one type, so a knob that mixes numbers and words becomes text."""
+    untyped = [name for name, dtype in frame.dtypes.items() if pd.api.types.is_object_dtype(dtype)]
+    mixed = [name for name in untyped if len(set(map(type, frame[name].dropna()))) > 1]
+    data = io.BytesIO()
+    frame.astype(dict.fromkeys(mixed, "string")).to_parquet(data, index=False)
+    _write(data.getvalue(), path)
+
+
+def _write(data: bytes, path: Path) -> None:
     """By rename, so that a full disk leaves an earlier file whole."""
     check_writable(path)
     target = path if _is_stream(path) else path.resolve()
     staged = path if _is_stream(path) else target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        staged.write_text(csv_text(frame), encoding="utf-8")
+        staged.write_bytes(data)
         if staged != target:
             staged.replace(target)
     except OSError as error:

@@ -12,7 +12,8 @@ from workbench.model.errors import unknown
 from workbench.model.paths import default_store
 from workbench.model.reading import BASELINE, FAILURES, Stage, Status
 from workbench.results import columns, frames
-from workbench.results.csv_file import write_csv
+from workbench.results.ck_table import ck_table
+from workbench.results.csv_file import write_csv, write_parquet
 from workbench.results.database import Database
 from workbench.results.digest import builds, complaints
 from workbench.results.winners import geometric_mean, winners
@@ -68,9 +69,14 @@ class Results:
         """No kernel failed, and each problem that was run has an `ok` kernel besides the baseline."""
         return len(self.df) > 0 and self.failures.empty and self._unsolved() == 0
 
-    def to_csv(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
+    def to_csv(self, path: str | os.PathLike[str], *, best: bool = False, ck: bool = False) -> None:
+        """Writes `df`, or with `best=True` the winners. `ck=True` gives the columns of CK's drivers."""
+        rows = self.best() if best else self.df
+        write_csv(ck_table(rows) if ck else rows, Path(path).expanduser())
+
+    def to_parquet(self, path: str | os.PathLike[str], *, best: bool = False) -> None:
         """Writes `df`, or with `best=True` the winners."""
-        write_csv(self.best() if best else self.df, Path(path).expanduser())
+        write_parquet(self.best() if best else self.df, Path(path).expanduser())
 
     def __len__(self) -> int:
         return len(self.df)

@@ -39,6 +39,8 @@ class Row:
     name: str
     figures: Mapping[str, Any]
     reading: Reading
+    spread: tuple[float | None, int] | None = None
+    """The noise and the number of samples, where those are known and the samples themselves are not."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Earlier:
 class Store:
     def __init__(self, path: Path) -> None:
         self._database = Database(path, create=True)
-        self._ids: dict[tuple[Any, ...], int] = {}
+        self._ids = Ids(self._database.connection)
 
     def close(self) -> None:
         self._database.close()
@@ -91,11 +93,9 @@ class Store:
                 "VALUES (?, ?, ?, ?, ?, ?, ?)",
                 (uuid.uuid4().hex, time.time(), "measured", mode, seed, cells, json.dumps(details)),
             ).lastrowid
-            labels = [(run, self._problem_id(sql, p), p.name, p.weight) for p in problems]
+            labels = [(run, self._ids.problem(p), p.name, p.weight) for p in problems]
             sql.executemany("INSERT INTO labels VALUES (?, ?, ?, ?)", labels)
-            for _, consecutive in groupby(enumerate(sorted(reused)), lambda pair: pair[1] - pair[0]):
-                ids = [reading_id for _, reading_id in consecutive]
-                sql.execute("INSERT INTO reused VALUES (?, ?, ?)", (run, ids[0], ids[-1]))
+            insert_reused(sql, run, reused)
         assert run is not None
         return run
 
@@ -105,40 +105,64 @@ class Store:
             return
         try:
             with self._database.transaction(write=True) as sql:
-                device_id = self._id(sql, "devices", DeviceKey._fields, device)
-                values = [(run, device_id, *self._reading_values(sql, row)) for row in rows]
-                sql.executemany(f"INSERT INTO readings VALUES (NULL{', ?' * len(values[0])})", values)
+                insert_readings(sql, self._ids, run, device, rows)
         except BaseException:
-            self._ids.clear()  # Some may have been rolled back.
+            self._ids.forget()  # Some may have been rolled back.
             raise
 
     def end_run(self, run: int, outcome: str, elapsed_s: float) -> None:
         with self._database.transaction(write=True) as sql:
             sql.execute("UPDATE runs SET outcome = ?, elapsed_s = ? WHERE id = ?", (outcome, elapsed_s, run))
 
-    def _reading_values(self, sql: sqlite3.Connection, row: Row) -> tuple[Any, ...]:
-        kernel = (*row.kernel, row.name, json.dumps(row.figures, sort_keys=True))
-        reading = row.reading
-        return (
-            self._problem_id(sql, row.problem),
-            self._id(sql, "kernels", (*KernelKey._fields, "kernel", "figures"), kernel),
-            *(str(reading.stage), str(reading.status), reading.reason.encode(errors="replace").decode()),
-            *(reading.latency_us, reading.noise, reading.error),
-            *(len(reading.samples_us), json.dumps(reading.samples_us, separators=(",", ":"))),
-            *(reading.timing, reading.cache, reading.clock_mhz, reading.prepare_us, round(time.time(), 3)),
-        )
 
-    def _problem_id(self, sql: sqlite3.Connection, problem: Problem) -> int:
-        return self._id(sql, "problems", columns.PROBLEM, _problem_values(problem))
+class Ids:
+    """The ids of devices, problems and kernels, each of which is added when it is first asked for."""
 
-    def _id(self, sql: sqlite3.Connection, table: str, names: Sequence[str], values: Sequence[Any]) -> int:
-        if (key := (table, *values)) not in self._ids:
+    def __init__(self, sql: sqlite3.Connection) -> None:
+        self._sql = sql
+        self._known: dict[tuple[Any, ...], int] = {}
+
+    def of(self, table: str, names: Sequence[str], values: Sequence[Any]) -> int:
+        if (key := (table, *values)) not in self._known:
             marks = ", ".join("?" * len(names))
-            sql.execute(f"INSERT OR IGNORE INTO {table} ({', '.join(names)}) VALUES ({marks})", values)
-            self._ids[key] = sql.execute(
-                f"SELECT id FROM {table} WHERE {_all_equal(names)}", values
-            ).fetchone()[0]
-        return self._ids[key]
+            self._sql.execute(f"INSERT OR IGNORE INTO {table} ({', '.join(names)}) VALUES ({marks})", values)
+            query = f"SELECT id FROM {table} WHERE {_all_equal(names)}"
+            self._known[key] = self._sql.execute(query, values).fetchone()[0]
+        return self._known[key]
+
+    def problem(self, problem: Problem) -> int:
+        return self.of("problems", columns.PROBLEM, _problem_values(problem))
+
+    def forget(self) -> None:
+        self._known.clear()
+
+
+def insert_readings(
+    sql: sqlite3.Connection, ids: Ids, run: int, device: DeviceKey, rows: Sequence[Row]
+) -> None:
+    device_id = ids.of("devices", DeviceKey._fields, device)
+    values = [(run, device_id, *_reading_values(ids, row)) for row in rows]
+    sql.executemany(f"INSERT INTO readings VALUES (NULL{', ?' * len(values[0])})", values)
+
+
+def insert_reused(sql: sqlite3.Connection, run: int | None, readings: Iterable[int]) -> None:
+    for _, consecutive in groupby(enumerate(sorted(readings)), lambda pair: pair[1] - pair[0]):
+        ids = [reading_id for _, reading_id in consecutive]
+        sql.execute("INSERT INTO reused VALUES (?, ?, ?)", (run, ids[0], ids[-1]))
+
+
+def _reading_values(ids: Ids, row: Row) -> tuple[Any, ...]:
+    kernel = (*row.kernel, row.name, json.dumps(row.figures, sort_keys=True))
+    reading = row.reading
+    noise, samples = row.spread or (reading.noise, len(reading.samples_us))
+    return (
+        ids.problem(row.problem),
+        ids.of("kernels", (*KernelKey._fields, "kernel", "figures"), kernel),
+        *(str(reading.stage), str(reading.status), reading.reason.encode(errors="replace").decode()),
+        *(reading.latency_us, noise, reading.error),
+        *(samples, json.dumps(reading.samples_us, separators=(",", ":"))),
+        *(reading.timing, reading.cache, reading.clock_mhz, reading.prepare_us, round(time.time(), 3)),
+    )
 
 
 def _all_equal(names: Sequence[str]) -> str:

@@ -1,0 +1,134 @@
+"""The problem in each row of a table: a plain one, or one of AITER's."""
+
+import math
+from collections.abc import Iterator, Mapping
+from functools import cache
+from operator import itemgetter
+from typing import Any
+
+from workbench.formats import cells, hipblaslt
+from workbench.formats.kinds import BATCHED, Kind, kind_of, unusable
+from workbench.formats.notes import Notes
+from workbench.formats.table import Table
+from workbench.formats.tally import Sizes, Tally
+from workbench.model.errors import InputError, one_line
+
+KIND_COLUMNS = (
+    *("dtype", "q_dtype_w", "out_dtype", "layout", "transa", "transb"),
+    *("bias", "d_operands", "fast_accumulation", "batch"),
+)
+
+_ROW_MAJOR = (
+    "M, N and K are taken as named, and the transposes as those of row-major matrices; if the table is "
+    "column-major, as BLAS is, exchange the headings of M and N, and of the two transposes"
+)
+
+
+def read_table(table: Table, tally: Tally) -> None:
+    origin = table.document.origin
+    weight_at, name_at = (table.columns.index(c) if c in table.columns else None for c in ("weight", "name"))
+    mark = table_mark(table, "weight")
+    for line, row, sizes, kind in shaped_rows(table, tally.notes):
+        try:
+            weight = 1.0 if weight_at is None else weight_of(row[weight_at], mark)
+        except InputError as error:
+            raise table.document.error(line, error) from None
+        tally.add(
+            origin,
+            line,
+            sizes,
+            kind,
+            weight,
+            "" if name_at is None else cells.unguarded(row[name_at].strip()),
+        )
+
+
+def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Sizes, Kind]]:
+    """Each row's line and cells, and the GEMM in it."""
+    blas = is_blas(table)
+    if blas:
+        notes.say(table.document.origin, "read as column-major, as BLAS is: its m is N here, and its n is M")
+    elif {"transa", "transb"} & set(table.columns) and "layout" not in table.columns:
+        notes.say(table.document.origin, _ROW_MAJOR)
+    m, n, k = map(table.columns.index, "nmk" if blas else "mnk")
+    names = [name for name in (hipblaslt.COLUMNS if blas else KIND_COLUMNS) if name in table.columns]
+    options = itemgetter(*map(table.columns.index, names)) if names else lambda _: ()
+
+    @cache
+    def kind_for(texts: Any) -> Kind:
+        given = _given(dict(zip(names, [texts] if len(names) == 1 else texts, strict=True)))
+        return hipblaslt.kind_in(given) if blas else kind_in(given)
+
+    for line, row in table.rows(notes):
+        try:
+            sizes = cells.size(row[m], "M"), cells.size(row[n], "N"), cells.size(row[k], "K")
+            kind = kind_for(options(row))
+        except InputError as error:
+            raise table.document.error(line, error) from None
+        yield line, row, sizes, kind
+
+
+def is_blas(table: Table) -> bool:
+    """As hipblaslt-bench prints it."""
+    return {"transa", "transb", "lda"} <= set(table.columns)
+
+
+def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
+    """A row that came as a dict."""
+    texts = {cells.column_name(key): "" if value is None else str(value) for key, value in record.items()}
+    if len(texts) < len(record):
+        raise InputError("a field is there twice, in different spellings")
+    if isinstance(listed := record.get("d_operands"), list | tuple):
+        texts["d_operands"] = "+".join(map(str, listed))
+    m, n, k = (cells.size(texts.get(dim.lower(), ""), dim) for dim in "MNK")
+    kind, weight = kind_in(_given(texts)), weight_of(texts.get("weight", ""), ".")
+    if kind.note:
+        tally.notes.say(origin, f"{m}x{n}x{k} {kind.note}")
+    tally.add(origin, 0, (m, n, k), Kind(kind.like), weight, texts.get("name", "").strip())
+
+
+def kind_in(given: Mapping[str, str]) -> Kind:
+    if cells.size(given.get("batch", "1"), "batch") != 1:
+        return unusable(BATCHED)
+    layout = "rcr"
+    if "transa" in given or "transb" in given:
+        layout = "".join("rc"[cells.truth(given.get(name, "n"), name)] for name in ("transa", "transb")) + "r"
+    bias, fast = (cells.truth(given.get(name, "false"), name) for name in ("bias", "fast_accumulation"))
+    d_operands = [name.strip().lower() for name in given.get("d_operands", "").split("+") if name.strip()]
+    quantized = given.get("q_dtype_w")  # Beside it, AITER's dtype is that of the output.
+    return kind_of(
+        [quantized or given.get("dtype")],
+        given.get("out_dtype", given.get("dtype") if quantized else None),
+        given.get("layout", layout),
+        d_operands + ["bias"] * bias,
+        fast,
+        strict=True,
+    )
+
+
+def table_mark(table: Table, column: str) -> str | None:
+    """The decimal mark: that of `column`, else of any other. Between commas it is a point unless it shows."""
+    if column not in table.columns:
+        return None
+    at = table.columns.index(column)
+    if not any("," in row[at] or "." in row[at] for _, row in table.rows(Notes())):
+        return None
+    return (
+        cells.decimal_mark(row[at] for _, row in table.rows(Notes()))
+        or ("." if table.delimiter == "," else None)
+        or cells.decimal_mark(cell for _, row in table.rows(Notes()) for cell in row)
+    )
+
+
+def weight_of(text: str, mark: str | None) -> float:
+    if text.isdecimal() and len(text) < 19:
+        return float(text)
+    if text.strip().lower() in cells.BLANKS:
+        return 1.0
+    if not 0 <= (weight := cells.number(text, "weight", mark)) < math.inf:
+        raise InputError(f"weight must be a number of 0 or more, not {one_line(text, 40)!r}")
+    return weight
+
+
+def _given(texts: Mapping[str, str]) -> dict[str, str]:
+    return {name: text.strip() for name, text in texts.items() if text.strip().lower() not in cells.BLANKS}

@@ -1,0 +1,97 @@
+"""A plain table of measurements, such as our own CSV. A column that means nothing else is a knob."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from workbench.formats import cells
+from workbench.formats.measurement import Measurement, Record
+from workbench.formats.shape_table import KIND_COLUMNS
+from workbench.formats.text import parse_json
+from workbench.model.config import KnobValue
+from workbench.model.errors import InputError, one_line, unknown
+from workbench.model.reading import BASELINE, Reading, Stage, Status
+from workbench.results import columns
+
+UNITS_US = {
+    f"{word}{unit}": factor
+    for word in ("latency_", "time_", "")
+    for unit, factor in (("us", 1.0), ("ms", 1e3), ("ns", 1e-3), ("s", 1e6))
+    if word or unit in ("us", "ms")
+}
+"""The columns that can hold the time. The first that a table has is taken."""
+
+_NOT_KNOBS = {
+    *map(cells.column_name, columns.RESERVED),
+    *KIND_COLUMNS,
+    *UNITS_US,
+    *("", "unnamed_0", "gfx", "cu_num", "kernel_name", "gflops", "tflop_s", "gb_s", "bw"),
+    *("hipblaslt_gflops", "hipblaslt_gb_s", "lda", "ldb", "ldc", "ldd"),
+}
+_STATUSES = {status.value: status for status in Status}
+_STATUSES |= dict.fromkeys(["pass", "passed", "success", "verify", "verified"], Status.OK)
+_STATUSES |= dict.fromkeys(["fail", "error"], Status.FAILED)
+
+
+def time_column(names: list[str]) -> str | None:
+    return next((name for name in UNITS_US if name in names), None)
+
+
+def measurement(record: Record, column: str) -> Measurement:
+    kernel = record.text("kernel") or record.text("kernel_name")
+    family = record.text("family") or (BASELINE if kernel == BASELINE else "imported")
+    if (knobs := _config(record)) is None:
+        given = [name for name in record.texts if name not in _NOT_KNOBS and record.text(name)]
+        knobs = {} if family == BASELINE else {name: record.knob(name) for name in given}
+        if record.text("config") and family != BASELINE:  # A column of the user's own, under a name of ours.
+            knobs["configuration"] = record.knob("config")
+        named = {"solution": kernel} if kernel and family != BASELINE else {}
+        kernel = kernel or "_".join(f"{knob}={knobs[knob]}" for knob in sorted(knobs))
+        knobs = named | knobs
+    noise = _finite(record, "noise")
+    figures = {name: record.knob(name) for name in columns.FIGURES if record.text(name)}
+    return replace(
+        record.measurement(family, kernel or family, knobs, _reading(record, column)),
+        source_hash=record.text("source_hash"),
+        compiler=record.text("compiler"),
+        noise=None if noise is None else abs(noise),
+        samples=record.count("samples"),
+        figures=figures,
+    )
+
+
+def _reading(record: Record, column: str) -> Reading:
+    word = cells.column_name(record.text("status")) or "ok"
+    if word not in _STATUSES:
+        raise unknown("status", one_line(record.text("status"), 40), Status)
+    if (status := _STATUSES[word]) is Status.OK:
+        reading = record.timed(column, UNITS_US[column])
+    else:
+        reading = Reading(status, record.text("reason"))
+    return replace(
+        reading,
+        stage=Stage.SCREENING if record.text("stage").lower() == Stage.SCREENING else Stage.FINAL,
+        error=_finite(record, "error"),
+        timing=record.text("timing") or reading.timing,
+        cache=record.text("cache"),
+        clock_mhz=record.count("clock_mhz") or None,
+        prepare_us=_finite(record, "prepare_us"),
+    )
+
+
+def _finite(record: Record, column: str) -> float | None:
+    value = record.number(column)
+    return value if value is not None and math.isfinite(value) else None
+
+
+def _config(record: Record) -> dict[str, KnobValue] | None:
+    """Our own CSV has the knobs again as JSON, with their exact names and types."""
+    if not (text := record.text("config")).startswith("{") or "source_hash" not in record.texts:
+        return None
+    config: dict[str, Any] = parse_json(text, "config")
+    for knob, value in config.items():
+        if knob in columns.RESERVED or isinstance(value, dict | list):
+            raise InputError(
+                f"config cannot have {knob!r} as a knob, with {one_line(value, 40)} as its value"
+            )
+    return config

@@ -1,0 +1,79 @@
+"""Merging one store into another.
+
+A run is known by its uid. Its readings are only ever appended, so of a run that both stores have, one
+holds the first so many of the other's.
+"""
+
+import sqlite3
+from collections import deque
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from workbench.model.errors import InputError
+from workbench.results import columns
+from workbench.results.database import Database
+from workbench.results.store import DeviceKey, Ids, KernelKey, insert_reused
+
+_SHARED = {
+    "devices": DeviceKey._fields,
+    "problems": columns.PROBLEM,
+    "kernels": (*KernelKey._fields, "kernel", "figures"),
+}
+_RUN = "uid, started, origin, mode, seed, cells, details, outcome, elapsed_s"
+
+
+@contextmanager
+def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
+    """A temporary copy, so that a sweep can go on writing to the store, and no two merges lock each other out."""
+    with closing(sqlite3.connect("")) as copy:
+        with closing(Database(path, create=False)) as source, source.transaction(write=False) as sql:
+            sql.execute("SELECT count(*) FROM runs").fetchone()  # Takes the lock, within the time limit.
+            sql.backup(copy)
+            if (
+                copy.execute("PRAGMA quick_check").fetchone() != ("ok",)
+                or copy.execute("PRAGMA foreign_key_check").fetchone()
+            ):
+                raise InputError(f"the store {path} is damaged, as by a copy that was made during a sweep")
+        yield copy
+
+
+def merge(sql: sqlite3.Connection, source: sqlite3.Connection) -> tuple[int, int]:
+    """Returns how many readings were new, and how many were there already."""
+    ids, runs, new_runs = Ids(sql), {}, set()
+    devices, problems, kernels = (
+        {
+            old: ids.of(table, names, row)
+            for old, *row in source.execute(f"SELECT id, {', '.join(names)} FROM {table}")
+        }
+        for table, names in _SHARED.items()
+    )
+    for old, *run in source.execute(f"SELECT id, {_RUN} FROM runs ORDER BY id"):
+        if sql.execute(f"INSERT OR IGNORE INTO runs ({_RUN}) VALUES (?{', ?' * 8})", run).rowcount:
+            new_runs.add(old)
+        (runs[old],) = sql.execute("SELECT id FROM runs WHERE uid = ?", run[:1]).fetchone()
+        ended = "UPDATE runs SET outcome = ?, elapsed_s = ? WHERE id = ? AND outcome = 'unfinished'"
+        sql.execute(ended, (*run[-2:], runs[old]))
+    for run_id, problem, *label in source.execute("SELECT * FROM labels"):
+        sql.execute(
+            "INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", (runs[run_id], problems[problem], *label)
+        )
+
+    in_run = "SELECT id FROM readings WHERE run_id = ? ORDER BY id"
+    held = {old: deque(row[0] for row in sql.execute(in_run, (new,))) for old, new in runs.items()}
+    readings, added = {}, 0
+    for old, run_id, device, problem, kernel, *rest in source.execute("SELECT * FROM readings ORDER BY id"):
+        if held[run_id]:
+            readings[old] = held[run_id].popleft()
+            continue
+        values = (runs[run_id], devices[device], problems[problem], kernels[kernel], *rest)
+        readings[old] = sql.execute(
+            f"INSERT INTO readings VALUES (NULL{', ?' * len(values)})", values
+        ).lastrowid
+        added += 1
+
+    resumed = """SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id
+        WHERE u.run_id = ?"""
+    for old in sorted(new_runs):
+        insert_reused(sql, runs[old], (readings[row[0]] for row in source.execute(resumed, (old,))))
+    return added, len(readings) - added

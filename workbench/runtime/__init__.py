@@ -1,0 +1,1 @@
+"""Calling tuned kernels from PyTorch, and watching the GEMMs that it runs."""
