@@ -16,8 +16,10 @@ if TYPE_CHECKING:
     from workbench.results.results import Results, open_results
     from workbench.runtime.inductor import add_to_inductor
     from workbench.runtime.matmul import matmul
+    from workbench.runtime.recording import record_gemms
     from workbench.widgets.panel import Workbench
     from workbench.workflows.fit import fit_policy
+    from workbench.workflows.importing import import_results
     from workbench.workflows.inspection import inspect_kernel
     from workbench.workflows.policy_loading import load_policy
     from workbench.workflows.score import score_policies
@@ -34,6 +36,7 @@ __all__ = [
     "WorkbenchError",
     "add_to_inductor",
     "fit_policy",
+    "import_results",
     "inspect_kernel",
     "load_policy",
     "load_problems",
@@ -41,6 +44,7 @@ __all__ = [
     "open_results",
     "plots",
     "quantize",
+    "record_gemms",
     "reference",
     "score_policies",
     "sweep",
@@ -55,12 +59,14 @@ _HOMES = {
     "WorkbenchError": "model.errors",
     "add_to_inductor": "runtime.inductor",
     "fit_policy": "workflows.fit",
+    "import_results": "workflows.importing",
     "inspect_kernel": "workflows.inspection",
     "load_policy": "workflows.policy_loading",
     "load_problems": "formats.problems",
     "matmul": "runtime.matmul",
     "open_results": "results.results",
     "quantize": "numerics.quantize",
+    "record_gemms": "runtime.recording",
     "reference": "numerics.product",
     "score_policies": "workflows.score",
     "sweep": "workflows.sweep",
