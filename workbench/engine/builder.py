@@ -24,13 +24,14 @@ _MAX_WORKERS = 32
 class Builder:
     """Builds each kernel once. The result is its artifact, or a reading that says why there is none."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, devices: int = 1) -> None:
         self.results: dict[Kernel, Artifact | Reading] = {}
         self._settings = settings
         self._requested: set[Kernel] = set()
         self._queue: deque[Kernel] = deque()
         self._busy: dict[Worker, tuple[Kernel, float]] = {}
-        self._size = _pool_size(keep_one_core=settings.device is not None and settings.device.kind == "gpu")
+        on_gpus = settings.device is not None and settings.device.kind == "gpu"
+        self._size = _pool_size(kept_cores=devices if on_gpus else 0)
 
     @property
     def requested(self) -> int:
@@ -99,7 +100,7 @@ def _result(message: Message) -> Artifact | Reading:
     return Reading(Status.CRASHED if crashed else Status.COMPILE_FAILED, one_line(message.value))
 
 
-def _pool_size(keep_one_core: bool) -> int:
+def _pool_size(kept_cores: int) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     room = psutil.virtual_memory().available // _COMPILER_BYTES
-    return max(1, min(cores - keep_one_core, room, _MAX_WORKERS))
+    return max(1, min(cores - kept_cores, room, _MAX_WORKERS))

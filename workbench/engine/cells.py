@@ -7,7 +7,7 @@ from workbench.model.architecture import Architecture
 from workbench.model.config import Config
 from workbench.model.device import Device
 from workbench.model.problem import Problem, Signature
-from workbench.model.reading import Reading
+from workbench.model.reading import Reading, Stage
 from workbench.toolchains.cache import Figures
 
 
@@ -30,6 +30,15 @@ class Job:
     """The screening latency of each kernel that is `ok`, from this sweep or an earlier one."""
     final_of: dict[Kernel, object] = field(default_factory=dict)
     """For the kernels whose latest reading is a final one, something that tells which final it was."""
+    finished: bool = False
+
+    def note(self, kernel: Kernel, reading: Reading, final: object) -> None:
+        if reading.latency_us is None:
+            self.screened_us.pop(kernel, None)
+        elif reading.stage is Stage.SCREENING:
+            self.screened_us[kernel] = reading.latency_us
+        else:
+            self.final_of[kernel] = final
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import random
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
+from multiprocessing.connection import Connection, wait
 
 from workbench.engine.builder import Builder
 from workbench.engine.cells import Job, Kernel, Outcome, Settings
@@ -38,38 +38,55 @@ class _InFlight:
 class Engine:
     """Call `step` until `finished`, and `close` whatever happens. Each step waits only briefly."""
 
-    def __init__(self, jobs: Sequence[Job], settings: Settings) -> None:
+    def __init__(self, jobs: Sequence[Job], settings: Settings, shared: Builder | None = None) -> None:
+        """Whoever shares a builder among engines advances it, and calls `proceed` in place of `step`."""
         self._settings = settings
         self._rng = random.Random(settings.seed)
         self._resources = ExitStack()
-        self.builder = self._resources.enter_context(closing(Builder(settings)))
+        self.builder = shared or self._resources.enter_context(closing(Builder(settings)))
         self._runner: Runner | None = None
         if settings.device is not None:
             self._lock = self._resources.enter_context(closing(DeviceLock(settings.device)))
             self._runner = self._resources.enter_context(closing(Runner(settings.device, settings.mode)))
         self.waiting_for_device = False
-        self.jobs_left = len(jobs)
+        self.jobs_left = 0
         self._outcomes: list[Outcome] = []
         self._in_flight: _InFlight | None = None
         self._schedule: deque[_Progress] = deque()
         self._waiting_on: dict[Kernel, list[_Progress]] = defaultdict(list)
         for job in jobs:
-            progress = _Progress(job)
-            self._await_builds(progress, self._in_random_order(job.todo))
-            if not job.todo:
-                self._enqueue(progress)
+            self.add(job)
 
     @property
     def finished(self) -> bool:
         return self.jobs_left == 0
 
+    @property
+    def connections(self) -> list[Connection]:
+        """Without the builder's."""
+        return self._runner.connections if self._runner else []
+
+    def add(self, job: Job) -> None:
+        self.jobs_left += 1
+        progress = _Progress(job)
+        self._await_builds(progress, self._in_random_order(job.todo))
+        if not job.todo:
+            self._enqueue(progress)
+
+    def claim(self) -> bool:
+        """Takes the device now, if no other sweep has it. Otherwise it is taken when it is first needed."""
+        return self._runner is None or self._lock.try_acquire()
+
     def step(self, wait_s: float) -> None:
         self._dispatch()
-        connections = [*self.builder.connections, *(self._runner.connections if self._runner else [])]
+        connections = [*self.builder.connections, *self.connections]
         if connections and not self.finished:
             wait(connections, wait_s)
-        for kernel in self.builder.advance():
-            for progress in self._waiting_on.pop(kernel):
+        self.proceed(self.builder.advance())
+
+    def proceed(self, built: Iterable[Kernel]) -> None:
+        for kernel in built:
+            for progress in self._waiting_on.pop(kernel, ()):
                 self._on_built(progress, kernel)
         self._collect()
         self._dispatch()
@@ -85,8 +102,11 @@ class Engine:
     def _await_builds(self, progress: _Progress, kernels: Sequence[Kernel]) -> None:
         for kernel in kernels:
             progress.unbuilt.add(kernel)
-            self._waiting_on[kernel].append(progress)
-            self.builder.request(kernel)
+            if kernel in self.builder.results:
+                self._on_built(progress, kernel)
+            else:
+                self._waiting_on[kernel].append(progress)
+                self.builder.request(kernel)
 
     def _on_built(self, progress: _Progress, kernel: Kernel) -> None:
         progress.unbuilt.remove(kernel)
@@ -118,6 +138,7 @@ class Engine:
                 return
             elif not progress.unbuilt:
                 self.jobs_left -= 1
+                progress.job.finished = True
             self._schedule.popleft().scheduled = False
 
     def _device_is_ours(self) -> bool:
@@ -161,12 +182,7 @@ class Engine:
                 self._schedule.rotate(-1)
 
     def _record(self, job: Job, kernel: Kernel, reading: Reading, final: object = None) -> None:
-        if reading.latency_us is None:
-            job.screened_us.pop(kernel, None)
-        elif reading.stage is Stage.SCREENING:
-            job.screened_us[kernel] = reading.latency_us
-        else:
-            job.final_of[kernel] = final
+        job.note(kernel, reading, final)
         built = self.builder.results[kernel]
         self._outcomes.append(
             Outcome(job.problem, kernel, reading, built.figures if isinstance(built, Artifact) else {})
