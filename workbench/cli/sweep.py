@@ -51,6 +51,12 @@ def sweep(
     policy: Annotated[
         str | None, Option(help="The model for --top-k. Default: fit one on the store.")
     ] = None,
+    devices: Annotated[
+        str | None, Option(metavar="LIST", help="all, or GPUs' numbers such as 0,1. Default: the first GPU.")
+    ] = None,
+    scheduler: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run on all the devices of this Dask scheduler's workers.")
+    ] = None,
 ) -> None:
     """Compile, check and time kernels, and print the best for each problem as CSV."""
     from workbench.results.csv_file import check_writable, csv_text
@@ -82,6 +88,8 @@ def sweep(
             time_budget_s=time_budget,
             top_k=top_k,
             policy=policy,
+            devices=devices,
+            client=scheduler,
         )
     except KeyboardInterrupt:
         print("Interrupted. The finished rows are stored, and the same command resumes.", file=sys.stderr)
@@ -90,7 +98,8 @@ def sweep(
         results.to_csv(csv)
 
     compiled = builds(results.df)
-    print(csv_text(compiled if len(compiled) else results.best(vendor=False)[_WINNER_COLUMNS]), end="")
+    shown = _WINNER_COLUMNS + (["device"] if results.df["device"].nunique() > 1 else [])
+    print(csv_text(compiled if len(compiled) else results.best(vendor=False)[shown]), end="")
     print(results, file=sys.stderr)
     print(f"Stored as run {results.run} in {results.path}", file=sys.stderr)
     raise Exit(0 if results.passed else 1)

@@ -12,6 +12,16 @@ def clock_mhz(uid: str) -> int | None:
     return _ask(lambda nvml: nvml.nvmlDeviceGetClockInfo(_handle(uid), nvml.NVML_CLOCK_SM))
 
 
+def process_ids(uid: str) -> list[int] | None:
+    """Of those that compute on the GPU. In a container they may be the host's numbers, or be left out."""
+    return _ask(lambda nvml: [each.pid for each in nvml.nvmlDeviceGetComputeRunningProcesses(_handle(uid))])
+
+
+def used_bytes(uid: str) -> int | None:
+    """With what the driver reserves."""
+    return _ask(lambda nvml: nvml.nvmlDeviceGetMemoryInfo(_handle(uid)).used)
+
+
 def _ask(question: Any) -> Any:
     if (nvml := _library()) is None:
         return None

@@ -1,4 +1,4 @@
-"""A processor in this machine."""
+"""A processor, as the machine that has it sees it."""
 
 from dataclasses import dataclass
 

@@ -1,13 +1,15 @@
-"""What this machine can do."""
+"""What this machine, or a cluster, can do."""
 
 import platform
 
 from workbench import __version__
+from workbench.engine.cluster.connection import connected
 from workbench.engine.devices import cpu_device, survey_gpus
 from workbench.families.base import Family
 from workbench.families.registry import FAMILY_NAMES, builtin_family, default_family, missing_toolchain
 from workbench.model import paths
 from workbench.model.architecture import CPU, architectures
+from workbench.workflows.sites import ClusterSite
 from workbench.workflows.target import architecture_of, default_architecture
 
 
@@ -31,6 +33,21 @@ def diagnose() -> dict[str, dict[str, str]]:
             "config": str(paths.config_dir()),
         },
     }
+
+
+def diagnose_cluster(client: object) -> dict[str, dict[str, str]]:
+    """Each worker's own findings, under its address."""
+    with connected(client) as connection:
+        site = ClusterSite(connection)
+        findings = dict(site.ask_all(_diagnose_worker).values())
+    return findings | ({"Left out": {"note": " ".join(site.notes)}} if site.notes else {})
+
+
+def _diagnose_worker(worker: str) -> tuple[str, dict[str, str]]:
+    findings = diagnose()
+    del findings["Set-up"]["store"]  # Only the driver writes one.
+    found = findings["Devices"] | {f"family {name}": text for name, text in findings["Families"].items()}
+    return f"Worker {worker}", found | findings["Set-up"]
 
 
 def _ability(family: Family) -> str:

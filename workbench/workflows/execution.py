@@ -2,23 +2,29 @@
 
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from workbench import __version__
-from workbench.engine.cells import Job, Kernel, Outcome, Settings
+from workbench.engine.cells import Job, Settings
+from workbench.engine.dispatcher import Dispatcher
 from workbench.engine.engine import Engine
+from workbench.engine.seats import Setup
+from workbench.engine.tenants import TenantWatch
 from workbench.model.errors import StoreError
 from workbench.model.problem import Problem
-from workbench.model.reading import BASELINE, RETRIED, Reading, Stage, Status
-from workbench.results.store import DeviceKey, KernelKey, Row, Store
+from workbench.results.store import Store
+from workbench.workflows.ledger import Ledger, share_out
 from workbench.workflows.plan import Plan
 from workbench.workflows.progress import Progress
+from workbench.workflows.spread import Spread
 
 _NO_MODE = "none"
-_SKIPS_PER_WRITE = 20_000
+
+Jobs = Mapping[Setup, Sequence[Job]]
 
 
 @dataclass(frozen=True)
@@ -30,33 +36,29 @@ class Controls:
 
 class Execution:
     def __init__(self, plan: Plan, settings: Settings, path: Path, fresh: bool) -> None:
-        self._plan, self._settings, self._path, self._fresh = plan, settings, path, fresh
-        device = settings.device
-        self._device = DeviceKey("", settings.arch.name, 0, "")
-        self._mode = _NO_MODE
-        if device is not None:
-            self._device = DeviceKey(device.name, device.arch, device.cu_count, device.driver)
-            self._mode = settings.mode
-        self._compilers = {family.name: family.compiler(settings.arch) for family in plan.families}
+        """Where the target is spread, each seat puts its own architecture and device in `settings`."""
+        self._plan, self._settings, self._path = plan, settings, path
+        self._mode = _NO_MODE if settings.device is None else settings.mode
         self._progress = Progress(run=0, cells=0, resumed=0)
-        self._reused: list[int] = []
-        self._skipped: list[Outcome] = []
+        if spread := plan.target.spread:
+            self._seats = Counter(seat.setup for seat in spread.seats)
+        else:
+            self._seats = Counter([Setup.of(settings.arch, settings.device, plan.families)])
+        others = {other.target.arch.name: other for other in plan.others}
+        self._ledgers = {
+            setup: Ledger(others.get(setup.arch, plan), setup, self._mode, fresh, self._progress)
+            for setup in self._seats
+        }
 
     def run(self, controls: Controls) -> int:
         """Returns the run's number in the store."""
-        started = time.monotonic()
+        started, progress, spread = time.monotonic(), self._progress, self._plan.target.spread
         with closing(Store(self._path)) as store:
-            jobs = [self._resume(store, problem) for problem in self._plan.problems]
-            progress = self._progress
-            details = {"device": self._device.device, "arch": self._device.arch, "problems": len(jobs)}
-            details |= {"workbench": __version__, "python": platform.python_version()}
-            progress.run = store.begin_run(
-                self._plan.problems, self._mode, self._settings.seed, progress.cells, self._reused, details
-            )
-            for first in range(0, len(self._skipped), _SKIPS_PER_WRITE):
-                self._store(store, self._skipped[first : first + _SKIPS_PER_WRITE])
+            jobs = self._jobs(store)
+            self._begin(store, jobs)
             try:
-                outcome = self._measure(store, jobs, controls)
+                measured = self._dispatch(store, jobs, controls, spread) if spread else None
+                outcome = measured or self._measure(store, jobs, controls)
             except BaseException:
                 with suppress(StoreError):
                     store.end_run(progress.run, "stopped by an error", time.monotonic() - started)
@@ -64,59 +66,85 @@ class Execution:
             store.end_run(progress.run, outcome, time.monotonic() - started)
         return progress.run
 
-    def _resume(self, store: Store, problem: Problem) -> Job:
-        earlier = {} if self._fresh else store.earlier(self._device, self._mode, problem)
-        job = Job(problem)
-        for kernel, illegal in self._plan.cells(problem):
-            self._progress.cells += 1
-            known = earlier.get(self._key(kernel))
-            if known is None or known.status in RETRIED or (illegal and known.status is not Status.SKIPPED):
-                if illegal:
-                    self._skipped.append(Outcome(problem, kernel, Reading(Status.SKIPPED, illegal), {}))
-                else:
-                    job.todo.append(kernel)
-                continue
-            self._reused.append(known.id)
-            self._progress.resumed += 1
-            self._progress.statuses[known.status] += 1
-            if known.status is Status.OK and known.screening_us is not None:
-                job.screened_us[kernel] = known.screening_us
-                if known.stage is Stage.FINAL:
-                    job.final_of[kernel] = known.run
-        return job
+    def _jobs(self, store: Store) -> Jobs:
+        if self._plan.target.spread is None:
+            (setup,) = self._seats
+            return {setup: [self._resume(store, problem) for problem in self._plan.problems]}
+        jobs: dict[Setup, list[Job]] = {setup: [] for setup in self._seats}
+        seats = Counter({self._ledgers[setup]: count for setup, count in self._seats.items()})
+        for ledger, problem in share_out(store, self._plan.problems, seats):
+            jobs[ledger.setup].append(ledger.resume(store, problem))
+        return jobs
 
-    def _measure(self, store: Store, jobs: Sequence[Job], controls: Controls) -> str:
-        progress = self._progress
-        with closing(Engine(jobs, self._settings)) as engine:
-            controls.on_progress(progress)
-            while not engine.finished:
-                # Asked before the step, so that the step still collects what had finished by then.
-                stop = controls.stop_reason()
+    def _resume(self, store: Store, problem: Problem) -> Job:
+        (ledger,) = self._ledgers.values()
+        return ledger.resume(store, problem)
+
+    def _begin(self, store: Store, jobs: Jobs) -> None:
+        details = {
+            "device": " + ".join(dict.fromkeys(setup.device for setup in jobs)),
+            "arch": " + ".join(dict.fromkeys(setup.arch for setup in jobs)),
+            "problems": sum(map(len, jobs.values())),
+            "workbench": __version__,
+            "python": platform.python_version(),
+        }
+        reused = [reading for ledger in self._ledgers.values() for reading in ledger.reused]
+        self._progress.run = store.begin_run(
+            self._plan.problems, self._mode, self._settings.seed, self._progress.cells, reused, details
+        )
+        for ledger in self._ledgers.values():
+            ledger.store_skipped(store)
+
+    def _measure(self, store: Store, jobs: Jobs, controls: Controls) -> str:
+        progress, (ledger,), watch = (
+            self._progress,
+            self._ledgers.values(),
+            TenantWatch(self._settings.device),
+        )
+        with closing(Engine(jobs[ledger.setup], self._settings)) as engine:
+
+            def step(wait_s: float) -> bool:
+                progress.warnings += watch.warnings()
                 try:
-                    engine.step(wait_s=0 if stop else 0.1)
+                    engine.step(wait_s)
                 finally:
-                    self._store(store, engine.take_outcomes())
+                    ledger.store(store, engine.take_outcomes())
                 progress.built, progress.builds = len(engine.builder.results), engine.builder.requested
                 progress.waiting_for_device = engine.waiting_for_device
-                controls.on_progress(progress)
-                if stop and not engine.finished:
-                    return stop
-        return "complete"
+                return engine.finished
 
-    def _store(self, store: Store, outcomes: Sequence[Outcome]) -> None:
-        rows = [Row(o.problem, self._key(o.kernel), _name(o.kernel), o.figures, o.reading) for o in outcomes]
-        store.append(self._progress.run, self._device, rows)
-        self._progress.rows_stored += len(rows)
-        for outcome in outcomes:
-            self._progress.statuses[outcome.reading.status] += 1
-            if outcome.reading.stage is Stage.FINAL:  # It was counted as ok when screened.
-                self._progress.statuses[Status.OK] -= 1
+            return self._until_stopped(step, controls)
 
-    def _key(self, kernel: Kernel) -> KernelKey:
-        family = kernel.family
-        return KernelKey(family.name, kernel.config.key, family.source_hash, self._compilers[family.name])
+    def _dispatch(self, store: Store, jobs: Jobs, controls: Controls, spread: Spread) -> str:
+        progress = self._progress
+        warn = progress.warnings.append
+        dispatcher = Dispatcher(jobs, spread.seats, spread.fleet(self._settings, warn), warn)
 
+        def store_outcomes() -> None:
+            for setup, outcomes in dispatcher.take_outcomes().items():
+                self._ledgers[setup].store(store, outcomes)
 
-def _name(kernel: Kernel) -> str:
-    named = kernel.config or kernel.family.name == BASELINE
-    return kernel.family.kernel_name(kernel.config, kernel.signature) if named else kernel.family.name
+        def step(wait_s: float) -> bool:
+            if not dispatcher.finished:
+                dispatcher.step(wait_s)
+            store_outcomes()
+            progress.built, progress.builds = dispatcher.builds
+            progress.waiting_for_device = dispatcher.waiting_for_device
+            progress.waiting_for_worker = dispatcher.waiting_for_worker
+            return dispatcher.finished
+
+        try:
+            return self._until_stopped(step, controls)
+        finally:
+            dispatcher.close()
+            store_outcomes()
+
+    def _until_stopped(self, step: Callable[[float], bool], controls: Controls) -> str:
+        controls.on_progress(self._progress)
+        while True:
+            # Asked before the step, so that the step still collects what had finished by then.
+            stop = controls.stop_reason()
+            finished = step(0 if stop else 0.1)
+            controls.on_progress(self._progress)
+            if finished or stop:
+                return "complete" if finished else str(stop)

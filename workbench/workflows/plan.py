@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from workbench.engine.cells import Kernel
 from workbench.engine.footprint import footprint_bytes
 from workbench.families.base import Family
 from workbench.families.expansion import expand, sample_evenly
-from workbench.families.registry import builtin_family
 from workbench.formats.problems import ProblemSource, load_problems
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.config import Config
@@ -18,6 +17,7 @@ from workbench.model.problem import Problem, Signature
 from workbench.model.reading import BASELINE
 from workbench.model.space import SearchSpace
 from workbench.workflows.spaces import choose_dtype, choose_spaces
+from workbench.workflows.spread import with_baseline
 from workbench.workflows.target import Target
 
 
@@ -38,6 +38,8 @@ class Plan:
     problems: tuple[Problem, ...]
     expansions: dict[tuple[str, Signature], Expansion]
     warnings: tuple[str, ...] = ()
+    others: tuple["Plan", ...] = ()
+    """The same sweep for each further architecture among the target's devices."""
 
     def cells(self, problem: Problem) -> Iterator[tuple[Kernel, str | None]]:
         """Each kernel, with the reason why it is illegal for this problem, or None."""
@@ -78,6 +80,13 @@ def plan_sweep(
     if any(p.fast_accumulation and p.dtype is None for p in listed) and chosen_dtype != "fp8":
         raise InputError(f"fast_accumulation is an option of fp8, not of {chosen_dtype}")
     listed = load_problems([p if p.dtype and not dtype else p.with_dtype(chosen_dtype) for p in listed])
+    first, *others = (_plan(listed, space, each, max_instances, seed) for each in target.by_architecture())
+    return replace(first, others=tuple(others))
+
+
+def _plan(
+    listed: Sequence[Problem], space: SpaceSource | None, target: Target, max_instances: int | None, seed: int
+) -> Plan:
     dtypes = dict.fromkeys(problem.signature.dtype for problem in listed)
     spaces = {name: choose_spaces(target, space, name) for name in dtypes}
     families = target.families
@@ -85,7 +94,7 @@ def plan_sweep(
         if idle := [family.name for family in families if not family.builds_ahead]:
             raise InputError(f"{idle[0]} is built only as it runs, so it cannot be in a compile-only sweep")
     else:
-        families = (*(family for family in families if family.name != BASELINE), builtin_family(BASELINE))
+        families = with_baseline(families)
         _check_memory(listed, target)
 
     expansions = {}
@@ -129,12 +138,12 @@ def _expand(
 
 
 def _check_memory(problems: Sequence[Problem], target: Target) -> None:
-    assert target.device is not None
+    device = min(target.devices, key=lambda device: device.memory_bytes)
     for problem in problems:
-        if (needed := footprint_bytes(problem, target.device)) > target.device.memory_bytes:
+        if (needed := footprint_bytes(problem, device)) > device.memory_bytes:
             raise InputError(
                 f"problem {problem} in {problem.dtype} needs {needed / 2**30:,.1f} GiB with its reference; "
-                f"accepted: at most the {target.device.memory_bytes / 2**30:,.1f} GiB of {target.device.name}"
+                f"accepted: at most the {device.memory_bytes / 2**30:,.1f} GiB of {device.name}"
             )
 
 

@@ -8,9 +8,11 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from workbench.engine.cells import Settings
+from workbench.engine.cluster.connection import connected
 from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError, unknown
@@ -19,6 +21,7 @@ from workbench.results.results import Results, store_path
 from workbench.workflows.execution import Controls, Execution
 from workbench.workflows.plan import Plan, plan_sweep
 from workbench.workflows.progress import ProgressBar
+from workbench.workflows.sites import DeviceChoice
 from workbench.workflows.target import FamilySource, choose_target
 
 if TYPE_CHECKING:
@@ -44,6 +47,8 @@ def sweep(
     top_k: int | None = None,
     policy: "PolicySource | None" = None,
     progress: bool = True,
+    devices: DeviceChoice | None = None,
+    client: object = None,
 ) -> Results:
     """Compiles, checks and times every legal kernel of `space` on every problem, beside the vendor's library.
 
@@ -68,6 +73,9 @@ def sweep(
         top_k: Compile and measure only the k kernels that a cost model ranks first for each problem.
         policy: The `model` policy for `top_k`. None fits one on what the store holds.
         progress: Show notes and a progress bar.
+        devices: "all", or GPUs' numbers as `doctor` shows them. Like devices share the problems, and each
+            model measures them all. None is the first GPU here, or all of a cluster's.
+        client: A Dask `distributed.Client`, or its scheduler's address, to run on the workers' devices.
     """
     started = time.monotonic()
     if mode not in MODES:
@@ -83,35 +91,39 @@ def sweep(
     elif policy is not None:
         raise InputError("a policy guides a sweep only together with top_k")
 
-    target = choose_target(family, arch, compile_only)
-    plan = plan_sweep(
-        problems, space, target, dtype=dtype, layout=layout, max_instances=max_instances, seed=seed
-    )
-    path = store_path(db)
-    if top_k is not None:
-        from workbench.workflows.guided import guide
+    path, deadline = store_path(db), started + (time_budget_s or math.inf)
+    with connected(client) as connection:
+        target = choose_target(family, arch, compile_only, devices=devices, client=connection)
+        plan = plan_sweep(
+            problems, space, target, dtype=dtype, layout=layout, max_instances=max_instances, seed=seed
+        )
+        if top_k is not None:
+            from workbench.workflows.guided import guide
 
-        plan = guide(plan, int(top_k), policy, path, mode)
-    settings = Settings(target.arch, target.device, mode, int(seed), kernel_timeout_s)
-    execution = Execution(plan, settings, path, fresh)
-    deadline = started + (time_budget_s or math.inf)
+            first, *others = (guide(each, int(top_k), policy, path, mode) for each in (plan, *plan.others))
+            plan = replace(first, others=tuple(others))
+        settings = Settings(target.arch, target.device, mode, int(seed), kernel_timeout_s)
+        execution = Execution(plan, settings, path, fresh)
+        if progress:
+            print(*filter(None, (target.note, *plan.warnings, describe(plan))), sep="\n", file=sys.stderr)
+        run = _run(execution, deadline, progress)
+    return Results(path, run)
 
+
+def _run(execution: Execution, deadline: float, progress: bool) -> int:
     def stop_reason() -> str | None:
         return (
             "interrupted" if interrupted.is_set() else "out of time" if time.monotonic() > deadline else None
         )
 
-    if progress:
-        print(*filter(None, (target.note, *plan.warnings, describe(plan))), sep="\n", file=sys.stderr)
-    with _deferred_interrupt() as interrupted, closing(ProgressBar()) as bar:
-        run = execution.run(Controls(bar if progress else lambda state: None, stop_reason))
-    return Results(path, run)
+    with _deferred_interrupt() as interrupted, closing(ProgressBar(progress)) as bar:
+        return execution.run(Controls(bar, stop_reason))
 
 
 def describe(plan: Plan) -> str:
     names = ", ".join(family.name for family in plan.target.families)
     rejected = f" ({plan.rejected.total():,} combinations rejected)" if plan.rejected else ""
-    where = plan.target.device or f"{plan.target.arch.name}, compile only"
+    where = plan.target.spread or plan.target.device or f"{plan.target.arch.name}, compile only"
     return f"{names}: {plan.kernel_count:,} kernels{rejected} x {len(plan.problems):,} problems on {where}"
 
 

@@ -1,25 +1,24 @@
-"""Which families a request means, on which architecture, and whether a device here can run them."""
+"""Which families a request means, on which architecture, and which devices can run them."""
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.engine.devices import cpu_device, survey_gpus
-from workbench.engine.worker import call_in_worker
+from workbench.engine.devices import cpu_device
+from workbench.engine.seats import preferred_family
 from workbench.families.base import Family
-from workbench.families.registry import builtin_family, default_family, families_for, missing_toolchain
-from workbench.families.user.describe import describe
+from workbench.families.registry import builtin_family, families_for
 from workbench.families.user.family import UserFamily
 from workbench.formats.sweep_file import parse_space
 from workbench.model.architecture import CPU, Architecture, architecture, architectures, canonical_name
 from workbench.model.device import Device
 from workbench.model.errors import InputError, ToolchainError, WorkbenchError
+from workbench.workflows.sites import DeviceChoice, Site, open_site
+from workbench.workflows.spread import Spread
 
 FamilySource = str | os.PathLike[str] | Family
-
-_IMPORT_TIMEOUT_S = 300
 
 
 @dataclass(frozen=True)
@@ -27,14 +26,36 @@ class Target:
     families: tuple[Family, ...]
     arch: Architecture
     device: Device | None
-    """None where the kernels can only be compiled."""
+    """The first, if there are several. None where the kernels can only be compiled."""
     note: str = ""
     """What the user should know about a choice that was made for them."""
+    spread: Spread | None = None
+    """None for a single device of this machine."""
+
+    @property
+    def devices(self) -> list[Device]:
+        """Those of `arch`."""
+        seated = [seat.device for seat in self.spread.seats if seat.arch == self.arch] if self.spread else []
+        return [device for device in seated or [self.device] if device]
+
+    def by_architecture(self) -> list["Target"]:
+        """Itself, and a target for each further architecture that it is spread over."""
+        targets = {self.arch: self}
+        for seat in self.spread.seats if self.spread else ():
+            targets.setdefault(seat.arch, replace(self, arch=seat.arch, device=seat.device))
+        return list(targets.values())
 
 
 def choose_target(
-    family: FamilySource | Sequence[FamilySource] | None, arch: str | None, compile_only: bool
+    family: FamilySource | Sequence[FamilySource] | None,
+    arch: str | None,
+    compile_only: bool,
+    *,
+    devices: DeviceChoice | None = None,
+    client: object = None,
 ) -> Target:
+    """`devices` and `client` are those of `sweep`."""
+    site = open_site(devices, client)
     given: list[Any] = (
         list(dict.fromkeys(family))
         if isinstance(family, list | tuple)
@@ -42,19 +63,19 @@ def choose_target(
         if family is None
         else [family]
     )
-    families = [load_family(source) for source in given]
+    families = [load_family(source, site) for source in given]
     names = [family.name for family in families]
     if twice := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two families are called {twice[0]}; rename one of the files")
 
     note = ""
     if arch is not None:
-        chosen = named_architecture(arch)
+        chosen = named_architecture(arch, site)
     elif families:
-        chosen = _architecture_for(families, compile_only)
+        chosen = _architecture_for(families, compile_only, site)
     else:
-        chosen, note = default_architecture()
-    families = families or [default_family(chosen)]
+        chosen, note = default_architecture(site)
+    families = families or [builtin_family(site.ask(chosen, preferred_family, chosen)[0])]
     for each in families:
         if not each.dtypes(chosen):
             targets = ", ".join(candidate.name for candidate in _targets([each]))
@@ -62,13 +83,17 @@ def choose_target(
                 f"family {each.name} cannot target {chosen.name}; accepted architectures: {targets}"
             )
 
-    device = None if compile_only else device_with(chosen)
-    if device is None and not compile_only:
-        note = f"No {chosen.name} device is here, so the kernels are compiled and not run."
-    return Target(tuple(families), chosen, device, note)
+    target = (
+        Target(tuple(families), chosen, None) if compile_only else _seat(families, chosen, site, not arch)
+    )
+    if target.device is None and site.cluster is not None:
+        target = replace(target, spread=Spread.over(site, families, [chosen], compile_only=True))
+    if target.device is None and not compile_only:
+        note = f"No {chosen.name} device is {site.where}, so the kernels are compiled and not run."
+    return replace(target, note=" ".join(filter(None, [note, *site.notes])))
 
 
-def load_family(source: FamilySource) -> Family:
+def load_family(source: FamilySource, site: Site | None = None) -> Family:
     if isinstance(source, Family):
         return source
     if not isinstance(source, str | os.PathLike):
@@ -79,31 +104,23 @@ def load_family(source: FamilySource) -> Family:
     if not path.is_file():
         raise InputError(f"there is no kernel file {path}")
     try:
-        description = call_in_worker("its import", _IMPORT_TIMEOUT_S, describe, path.resolve())
+        description = (site or Site()).describe(path.resolve())
         return UserFamily(description, parse_space(description.space))
     except (WorkbenchError, RuntimeError) as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def default_architecture() -> tuple[Architecture, str]:
+def default_architecture(site: Site | None = None) -> tuple[Architecture, str]:
     """The first GPU's, if some family can be built for it; else the CPU's, and why."""
-    survey = survey_gpus()
-    why: str | None = survey.why_none
-    for arch in map(architecture_of, survey.devices):
+    site = site or Site()
+    why: str | None = site.gpus.why_none
+    for arch in _present(site):
         why = (
-            missing_toolchain(default_family(arch), arch)
-            if families_for(arch)
-            else f"no family has {arch.name}"
+            site.ask(arch, preferred_family, arch)[1] if families_for(arch) else f"no family has {arch.name}"
         )
         if why is None:
             return arch, ""
     return CPU, f"Running on the CPU: {why}."
-
-
-def device_with(arch: Architecture) -> Device | None:
-    if arch.kind == "cpu":
-        return cpu_device()
-    return next((device for device in survey_gpus().devices if device.arch == arch.name), None)
 
 
 def architecture_of(device: Device) -> Architecture:
@@ -113,18 +130,46 @@ def architecture_of(device: Device) -> Architecture:
     return architectures().get(device.arch, reported)
 
 
-def named_architecture(name: str) -> Architecture:
+def named_architecture(name: str, site: Site | None = None) -> Architecture:
     if canonical_name(name) not in architectures():
-        for device in survey_gpus().devices:
-            if device.arch == canonical_name(name):
-                return architecture_of(device)
+        for arch in _present(site or Site()):
+            if arch.name == canonical_name(name):
+                return arch
     return architecture(name)
 
 
-def _architecture_for(families: Sequence[Family], compile_only: bool) -> Architecture:
+def _seat(families: Sequence[Family], arch: Architecture, site: Site, mixed: bool) -> Target:
+    """Finds the devices to run on. With `mixed`, those of any architecture that the families have."""
+    if not site.several:
+        alike = [cpu_device()] if arch == CPU else [gpu for gpu in site.gpus.devices if gpu.arch == arch.name]
+        return Target(tuple(families), arch, alike[0] if alike else None)
+    present = _present(site)
+    others = [each for each in present if mixed and each.kind == arch.kind and _can_run(families, each)]
+    archs = list(dict.fromkeys([arch, *others]))
+    if unused := [each.name for each in present if each not in archs]:
+        names = ", ".join(family.name for family in families)
+        if site.indices is not None and (site.cluster is None or arch not in present):
+            raise InputError(
+                f"devices names a GPU of {unused[0]}, but this sweep runs {names} on {arch.name}"
+            )
+        if mixed and arch != CPU:
+            site.notes.append(f"Not using the GPUs of {', '.join(unused)}, which cannot run {names}.")
+    if arch != CPU and arch not in present:
+        return Target(tuple(families), arch, None)
+    spread = Spread.over(site, families, archs, compile_only=False)
+    first, alone = spread.seats[0], site.cluster is None and len(spread.seats) == 1
+    return Target(tuple(families), first.arch, first.device, spread=None if alone else spread)
+
+
+def _present(site: Site) -> list[Architecture]:
+    by_name = {device.arch: device for device in site.gpus.devices}
+    return [architecture_of(device) for device in by_name.values()]
+
+
+def _architecture_for(families: Sequence[Family], compile_only: bool, site: Site) -> Architecture:
     kinds = {family.kind for family in families} - {"any"}
     if not kinds:
-        return default_architecture()[0]
+        return default_architecture(site)[0]
     if kinds == {"cpu"}:
         return CPU
     names, targets = ", ".join(family.name for family in families), _targets(families)
@@ -132,15 +177,18 @@ def _architecture_for(families: Sequence[Family], compile_only: bool) -> Archite
         raise InputError(f"the families {names} have no architecture in common; sweep them one at a time")
     if compile_only and len(targets) == 1:
         return targets[0]
-    survey = survey_gpus()
-    for arch in map(architecture_of, survey.devices):
-        if all(family.dtypes(arch) for family in families):
+    for arch in _present(site):
+        if _can_run(families, arch):
             return arch
-    why = survey.why_none or f"this machine has {', '.join(device.arch for device in survey.devices)}"
+    why = site.gpus.why_none or f"it has {', '.join(arch.name for arch in _present(site))}"
     accepted = ", ".join(arch.name for arch in targets)
     advice = f"; to go on without one, give an architecture: {accepted}" if families[0].builds_ahead else ""
-    raise ToolchainError(f"no GPU here can run {names} ({why}){advice}")
+    raise ToolchainError(f"no GPU {site.where} can run {names} ({why}){advice}")
 
 
 def _targets(families: Sequence[Family]) -> list[Architecture]:
-    return [arch for arch in architectures().values() if all(family.dtypes(arch) for family in families)]
+    return [arch for arch in architectures().values() if _can_run(families, arch)]
+
+
+def _can_run(families: Sequence[Family], arch: Architecture) -> bool:
+    return all(family.dtypes(arch) for family in families)

@@ -1,32 +1,24 @@
 """Reading what a kernel file declares. This imports the file, so it runs in a worker."""
 
-import ast
 import inspect
-import os
 import sys
 import traceback
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
+from workbench.families.user.files import Parcel, gather, names_in
 from workbench.families.user.loading import import_file
 from workbench.model.datatypes import datatype
 from workbench.model.errors import InputError, one_line, unknown
 from workbench.model.problem import LAYOUTS
-from workbench.toolchains.sources import Sources
 
 _DEFAULT_DTYPES = {"cpu": ("fp32",), "gpu": ("bf16", "fp16")}
-_INSTALLED = {"site-packages", "dist-packages"}
 
 
 @dataclass(frozen=True)
-class Description:
-    sources: Sources
-    main: str
-    """The kernel file's path among the sources."""
-    import_roots: tuple[str, ...]
+class Description(Parcel):
     kind: str
     space: Any
     """SPACE, in plain lists and maps."""
@@ -39,10 +31,10 @@ class Description:
     roundings: int
 
 
-def describe(path: Path) -> Description:
+def describe(path: Path, import_roots: Sequence[Path] = ()) -> Description:
     sys.dont_write_bytecode = True
     usual_path = set(sys.path)
-    sys.path.insert(0, str(path.parent))
+    sys.path[:0] = map(str, import_roots or [path.parent])
     try:
         module = import_file(path)
     except (Exception, SystemExit) as error:
@@ -51,11 +43,7 @@ def describe(path: Path) -> Description:
         ]
         where = f"line {lines[-1]}: " if lines else ""
         raise InputError(one_line(f"{where}{type(error).__name__}: {error}")) from None
-    added = [Path(entry).resolve() for entry in sys.path if entry not in usual_path]
-    roots = [root for root in dict.fromkeys([path.parent, *added]) if root == path.parent or _is_local(root)]
-    files = _with_imports({path, *_imported_from(roots), *_declared_sources(module, path.parent)}, roots)
-    roots = [root for root in roots if any(file.is_relative_to(root) for file in files)]
-    top = Path(os.path.commonpath([*roots, *(file.parent for file in files)]))
+    parcel = gather(path, module, usual_path)
 
     kind = getattr(module, "DEVICE", None)
     if kind not in ("cpu", "gpu"):
@@ -65,7 +53,7 @@ def describe(path: Path) -> Description:
         raise InputError("it must define gemm(a, b, out, **config) or prepare(problem, operands, **config)")
     parameters = inspect.signature(entry).parameters.values()
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
-    layouts = _names(module, "LAYOUTS", ["rcr"])
+    layouts = names_in(module, "LAYOUTS", ["rcr"])
     if stray := set(layouts) - set(LAYOUTS):
         raise unknown("LAYOUTS entry", min(stray), LAYOUTS)
     aliases, roundings = getattr(module, "ALIASES", {}), getattr(module, "ROUNDINGS", 1)
@@ -76,28 +64,17 @@ def describe(path: Path) -> Description:
     if type(roundings) is not int or not 1 <= roundings <= 64:
         raise InputError(f"ROUNDINGS cannot be {roundings!r}; accepted: whole numbers from 1 to 64")
     return Description(
-        sources=Sources.read(top, files),
-        main=path.relative_to(top).as_posix(),
-        import_roots=tuple(root.relative_to(top).as_posix() for root in roots),
+        **vars(parcel),
         kind=kind,
         space=_plain(getattr(module, "SPACE", {})),
         dtypes=tuple(
-            datatype(name, "DTYPES entry").name for name in _names(module, "DTYPES", _DEFAULT_DTYPES[kind])
+            datatype(name, "DTYPES entry").name for name in names_in(module, "DTYPES", _DEFAULT_DTYPES[kind])
         ),
         layouts=layouts,
         aliases=dict(aliases),
         keywords=None if takes_any else tuple(parameter.name for parameter in parameters),
         roundings=roundings,
     )
-
-
-def _names(module: ModuleType, setting: str, default: Iterable[str]) -> tuple[str, ...]:
-    value = getattr(module, setting, default)
-    if isinstance(value, str | os.PathLike):
-        return (str(value),)
-    if not isinstance(value, Iterable):
-        raise InputError(f"{setting} must be a list of names, not {value!r}")
-    return tuple(map(str, sorted(value) if isinstance(value, set) else value))
 
 
 def _plain(value: Any) -> Any:
@@ -113,60 +90,3 @@ def _plain(value: Any) -> Any:
     if isinstance(value, list | tuple | set):
         return [_plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
     raise InputError(f"SPACE holds {value!r}; accepted: numbers, text, True, False and None")
-
-
-def _declared_sources(module: ModuleType, folder: Path) -> Iterator[Path]:
-    for name in _names(module, "SOURCES", []):
-        path = Path(os.path.normpath(folder / name))
-        found = (
-            [path] if path.is_file() else path.rglob("*") if path.is_dir() else path.parent.glob(path.name)
-        )
-        files = [file for file in found if file.is_file() and "__pycache__" not in file.parts]
-        if not files:
-            raise InputError(f"SOURCES names {name!r}, but there is no such file in {folder}")
-        yield from files
-
-
-def _is_local(path: Path) -> bool:
-    ours = Path(__file__).parents[2]
-    return not _INSTALLED & set(path.parts) and not any(
-        map(path.is_relative_to, (ours, Path(os.__file__).parent))
-    )
-
-
-def _imported_from(roots: list[Path]) -> Iterator[Path]:
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if isinstance(file, str) and os.path.isabs(file):  # noqa: PTH117
-            path = Path(os.path.normpath(file))
-            if _is_local(path) and any(map(path.is_relative_to, roots)) and path.is_file():
-                yield path
-
-
-def _with_imports(files: set[Path], roots: list[Path]) -> set[Path]:
-    """Adds the local modules that are imported inside functions, and so have not been loaded yet."""
-    pending = list(files)
-    while pending:
-        file = pending.pop()
-        for candidate in _import_candidates(file, roots) if file.suffix == ".py" else ():
-            if candidate not in files and candidate.is_file() and _is_local(candidate):
-                files.add(candidate)
-                pending.append(candidate)
-    return files
-
-
-def _import_candidates(file: Path, roots: list[Path]) -> Iterator[Path]:
-    try:
-        nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):
-        return
-    for node in nodes:
-        if not isinstance(node, ast.Import | ast.ImportFrom):
-            continue
-        prefix, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
-        for base in file.parents[level - 1 : level] if level else roots:
-            for alias in node.names:
-                place = base
-                for part in filter(None, f"{prefix}.{alias.name}".split(".")):
-                    place = place / part
-                    yield from (place.with_name(f"{part}.py"), place / "__init__.py")

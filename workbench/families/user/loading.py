@@ -9,8 +9,12 @@ from typing import ClassVar
 from workbench.toolchains.sources import digest
 
 
+def module_name(path: Path) -> str:
+    return f"user_kernel_{digest(str(path))}"
+
+
 def import_file(path: Path) -> ModuleType:
-    spec = importlib.util.spec_from_file_location(f"user_kernel_{digest(str(path))}", path)
+    spec = importlib.util.spec_from_file_location(module_name(path), path)
     assert spec is not None
     assert spec.loader is not None
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

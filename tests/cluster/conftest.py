@@ -1,0 +1,111 @@
+"""A real Dask scheduler and worker processes on 127.0.0.1, which stand in for separate hosts.
+
+Each worker has its own cache and locks, and neither it nor its children can open the driver's files.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing
+
+import pytest
+
+LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+
+BLINDFOLD = """
+import os, sys
+
+def refuse(event, arguments):
+    if event in ("open", "os.listdir", "os.scandir", "sqlite3.connect") and not isinstance(arguments[0], int):
+        path = os.path.abspath(os.fsdecode(arguments[0] or "."))
+        if path.startswith({hidden!r}) and not path.startswith({visible!r}):
+            raise FileNotFoundError(2, "Not on this host", path)
+
+sys.addaudithook(refuse)
+"""
+
+
+class Rig:
+    def __init__(self, folder, hidden):
+        self.folder = folder
+        self.workers = {}
+        self._processes = []
+        (folder / "site").mkdir()
+        (folder / "site/sitecustomize.py").write_text(
+            BLINDFOLD.format(hidden=str(hidden), visible=str(folder))
+        )
+        (folder / "site/only_on_workers.py").write_text(
+            "ONE = 1\n\ndef jit(function):\n    return function\n"
+        )
+
+    def start(self):
+        from distributed import Client
+
+        contact = self.folder / "scheduler.json"
+        self.scheduler = self._spawn(
+            "scheduler", ["scheduler", "--port", "0", "--scheduler-file", contact], {}
+        )
+        self.wait_until(lambda: contact.exists() and contact.read_text().endswith("}"))
+        self.address = json.loads(contact.read_text())["address"]
+        self.client = Client(self.address, set_as_default=False)
+
+    def add(self, name, **environment):
+        home = self.folder / name
+        home.mkdir(exist_ok=True)
+        own = {
+            f"GEMM_WORKBENCH_{part}": str(home / part.lower()) for part in ("CACHE", "CONFIG", "LOCKS", "DB")
+        }
+        own |= {"PYTHONPATH": f"{self.folder / 'site'}{os.pathsep}{os.environ['PYTHONPATH']}"}
+        own |= {"HOST": name, "TMPDIR": str(home)}
+        options = ["--no-nanny", "--nthreads", "1", "--name", name, "--memory-limit", "0"]
+        self.workers[name] = self._spawn(name, ["worker", self.address, *options], own | environment)
+
+    def staff(self, *names):
+        """Leaves exactly these workers in the cluster."""
+        for name in set(self.workers) - set(names):
+            self.kill(name)
+        for name in set(names) - set(self.workers):
+            self.wait_until(lambda name=name: name not in self.addresses())
+            self.add(name)
+        self.wait_until(lambda: set(self.addresses()) == set(names))
+
+    def addresses(self):
+        return {
+            worker["name"]: address for address, worker in self.client.scheduler_info()["workers"].items()
+        }
+
+    def kill(self, name):
+        self.workers[name].kill()
+        self.workers.pop(name).wait()
+
+    def close(self):
+        if hasattr(self, "client"):
+            self.client.close()
+        for process in self._processes:
+            process.kill()
+            process.wait()
+
+    @staticmethod
+    def wait_until(condition):
+        deadline = time.monotonic() + 120
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+
+    def _spawn(self, name, arguments, environment):
+        with (self.folder / f"{name}.log").open("a") as log:
+            command = [sys.executable, "-m", "dask", *map(str, arguments), *LOOPBACK]
+            environment = os.environ | {"DASK_DISTRIBUTED__DIAGNOSTICS__NVML": "False"} | environment
+            process = subprocess.Popen(command, cwd=self.folder, env=environment, stdout=log, stderr=log)
+        self._processes.append(process)
+        return process
+
+
+@pytest.fixture(scope="module")
+def rig(tmp_path_factory):
+    pytest.importorskip("distributed", reason="distributed is not installed")
+    with closing(Rig(tmp_path_factory.mktemp("rig"), hidden=tmp_path_factory.getbasetemp())) as rig:
+        rig.start()
+        yield rig

@@ -1,0 +1,206 @@
+"""Several devices of one machine. CPU devices stand in for the GPUs: all else is the real path."""
+
+import os
+from contextlib import closing
+from dataclasses import replace
+
+import pytest
+
+import workbench
+from workbench import InputError, WorkbenchError
+from workbench.cli.main import run
+from workbench.engine import devices, dispatcher, nvml, runner, tenants
+from workbench.engine.cells import Job, Kernel
+from workbench.engine.lock import DeviceLock
+from workbench.engine.orders import Assignment, Report, WorkerLostError
+from workbench.engine.seats import Seat, Setup
+from workbench.engine.worker import Worker
+from workbench.families.registry import builtin_family
+from workbench.model.architecture import CPU
+from workbench.model.config import Config
+from workbench.model.errors import ToolchainError
+from workbench.workflows import target
+from workbench.workflows.sites import list_devices
+from workbench.workflows.target import choose_target
+
+# Each kernel leaves a mark with its process and problem, and waits until MEET processes have left one.
+KERNEL = """
+    import os, time
+    from pathlib import Path
+    import numpy as np
+
+    DEVICE = "cpu"
+    SPACE = {"variant": [0, 1]}
+
+    def prepare(problem, operands, *, variant):
+        marks = Path(os.environ["MARKS"])
+        (marks / f"{os.getpid()}-{problem.M}").touch()
+        while len({mark.name.split("-")[0] for mark in marks.iterdir()}) < int(os.environ.get("MEET", 0)):
+            time.sleep(0.02)
+        return lambda: np.matmul(operands.a, operands.b.T, out=operands.out)
+"""
+SHAPES = "8x32x32,16x32x32,24x32x32"
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    def stand_ins(*differences):
+        like = replace(devices.cpu_device(), name="Stand-in")
+        found = [replace(like, index=i, uid=f"stand-in-{i}", **own) for i, own in enumerate(differences)]
+        monkeypatch.setattr(devices, "survey_gpus", lambda: devices.GpuSurvey(tuple(found)))
+        return found
+
+    return stand_ins
+
+
+@pytest.fixture
+def marks(tmp_path, monkeypatch):
+    (folder := tmp_path / "marks").mkdir()
+    monkeypatch.setenv("MARKS", str(folder))
+    return lambda: [mark.name.split("-") for mark in folder.iterdir()]
+
+
+@pytest.fixture
+def sweep(write, db, marks):
+    kernel = write("kernel.py", KERNEL)
+    return lambda shapes=SHAPES: workbench.sweep(shapes, family=kernel, db=db, devices="all", progress=False)
+
+
+def test_like_devices_share_the_problems_and_none_is_split(stand_ins, sweep, marks, monkeypatch):
+    stand_ins({}, {})
+    monkeypatch.setenv("MEET", "2")
+    results = sweep()
+
+    assert results.passed
+    assert len(results) == len(results.history().query("stage == 'screening'")) == 9
+    assert sorted(int(m) for _, m in marks()) == [8, 16, 24]
+    assert len({process for process, _ in marks()}) == 2
+
+
+def test_unlike_devices_each_measure_everything(stand_ins, write, db, marks, monkeypatch, capsys):
+    stand_ins({}, {"name": "Another"}, {"name": "Older", "arch": "older"})
+    monkeypatch.setattr(target, "architecture_of", lambda device: replace(CPU, name=device.arch))
+    command = ["sweep", "--family", str(write("k.py", KERNEL)), "--problems", "8x8x8,9x8x8", "--db", str(db)]
+
+    assert run([*command, "--devices", "0,1,2"]) == 0
+    assert capsys.readouterr().out.partition("\n")[0].endswith(",device")
+    assert workbench.open_results(db).df.groupby(["device", "arch"]).size().to_dict() == {
+        ("Another", "cpu"): 6,
+        ("Older", "older"): 6,
+        ("Stand-in", "cpu"): 6,
+    }
+
+
+def test_a_problem_resumes_under_the_driver_that_began_it(stand_ins, sweep):
+    stand_ins({"driver": "1"}, {"driver": "2"})
+    first = sweep("8x32x32,16x32x32").df
+    assert first.groupby("M")["driver"].agg(set).to_dict() == {8: {"1"}, 16: {"2"}}
+    assert sweep("16x32x32,8x32x32").history()["run"].unique().tolist() == [1]
+
+
+def test_work_goes_round_a_device_that_is_taken_or_broken(stand_ins, sweep, marks, monkeypatch, capsys):
+    taken, broken, _ = stand_ins({}, {}, {})
+    start = runner.Runner.start
+
+    def start_or_fail(self):
+        if self._device == broken:
+            raise ToolchainError("it has fallen off the bus")
+        start(self)
+
+    monkeypatch.setattr(runner.Runner, "start", start_or_fail)
+    with closing(DeviceLock(taken)) as lock:
+        assert lock.try_acquire()
+        assert len(sweep().df.query("status == 'ok'")) == 9
+    assert len({process for process, _ in marks()}) == 1
+    assert capsys.readouterr().err == "warning: going on without GPU 1: it has fallen off the bus\n"
+
+
+def test_devices_share_one_compile_pool(stand_ins, write, db, tmp_path, monkeypatch):
+    stand_ins({}, {})
+    compiler = write("cc", f'#!/bin/sh\necho "$@" >> {tmp_path}/calls\nexec cc "$@"\n')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CC", str(compiler))
+    space = {"pipeline": "pack_ab", "tile_m": 24, "tile_n": 64, "micro_n": 16}
+
+    assert workbench.sweep(SHAPES, space, family="cpu", db=db, devices=[0, 1], progress=False).passed
+    assert (tmp_path / "calls").read_text().count("-shared") == 1
+
+
+def test_choosing_devices(stand_ins):
+    found = stand_ins({}, {}, {"arch": "sm_80", "kind": "gpu"}, {"arch": "sm_90", "kind": "gpu"})
+    assert [offer.device for offer in list_devices()] == [*found, devices.cpu_device()]
+
+    one = choose_target("cpu", None, False, devices=1)
+    assert (one.device, one.spread) == (found[1], None)
+    assert choose_target("cpu", None, False, devices=" 1, 0,1").devices == found[:2]
+    assert choose_target("vendor", "sm_90", False, devices="all").device == found[3]
+    with pytest.raises(InputError, match="there is no GPU 4 here; accepted: all, or some of 0, 1, 2, 3"):
+        choose_target("cpu", None, False, devices="0,4")
+    with pytest.raises(InputError, match="names a GPU of sm_80, but this sweep runs hopper on sm_90"):
+        choose_target("hopper", None, False, devices="2,3")
+    for bad in ("", "-1", "0-3", "cuda:0", [], [0.5], True, "٣"):
+        with pytest.raises(InputError, match="accepted: all, or GPUs' numbers"):
+            choose_target("cpu", None, False, devices=bad)
+
+
+class DoomedFleet:
+    """Its one worker dies of any job, and a new one takes its place."""
+
+    def __init__(self, seat):
+        self.seat, self.assigned = seat, 0
+
+    def exchange(self, orders, wait_s):
+        if any(isinstance(order, Assignment) for order in orders):
+            self.assigned += 1
+            return [Report(self.seat, failure=WorkerLostError("it left"))]
+        return [Report(self.seat, claimed=True)]
+
+
+def test_a_problem_that_kills_every_worker_is_given_up():
+    family, problem = builtin_family("vendor"), workbench.Problem(8, 8, 8, "fp32")
+    seat = Seat("tcp://w", "place", CPU, devices.cpu_device(), Setup.of(CPU, devices.cpu_device(), [family]))
+    jobs, fleet = (
+        {seat.setup: [Job(problem, [Kernel(family, Config(), problem.signature)])]},
+        DoomedFleet(seat),
+    )
+    driver = dispatcher.Dispatcher(jobs, [seat], fleet, warn=lambda text: None)
+    for _ in range(2 * dispatcher.MAX_LOSSES):
+        driver.step(0)
+
+    assert (driver.finished, fleet.assigned) == (True, 3)
+    (outcome,) = driver.take_outcomes()[seat.setup]
+    assert (outcome.reading.status, "workers were lost" in outcome.reading.reason) == ("crashed", True)
+
+
+def test_the_last_devices_failure_stops_the_sweep(stand_ins, db, monkeypatch):
+    stand_ins({}, {})
+    db.with_name("cache").write_text("a file in the way")
+    monkeypatch.setenv("GEMM_WORKBENCH_CACHE", str(db.with_name("cache")))
+    with pytest.raises(WorkbenchError, match="cannot write the build cache"):
+        workbench.sweep(SHAPES, family="cpu", max_instances=1, db=db, devices="all", progress=False)
+
+
+def test_other_processes_on_a_gpu_are_reported_once(monkeypatch):
+    """With stand-ins for NVML's answers."""
+    unseen = 2**22 + 1  # Above Linux's largest.
+    listed, used = [os.getpid()], [3 * 2**30]
+    monkeypatch.setattr(nvml, "process_ids", lambda uid: listed)
+    monkeypatch.setattr(nvml, "used_bytes", lambda uid: used[0])
+    monkeypatch.setattr(tenants, "_INTERVAL_S", 0)
+    gpu = replace(devices.cpu_device(), kind="gpu", index=3)
+
+    watch = tenants.TenantWatch(gpu)
+    assert watch.warnings() == []
+    listed.append(unseen)  # As our own worker looks from inside a container.
+    assert watch.warnings() == []
+    assert f"GPU 3 (pid {unseen})" in tenants.TenantWatch(gpu).warnings()[0]
+    with closing(Worker()) as ours:
+        ours.submit(os.getpid)
+        listed.append(ours.connection.recv().value)
+        assert f"GPU 3 (pid {unseen})" in watch.warnings()[0]
+        assert watch.warnings() == []
+
+    listed.clear()
+    assert "3.0 GiB are taken" in tenants.TenantWatch(gpu).warnings()[0]
+    used[0] = 2**29
+    assert tenants.TenantWatch(gpu).warnings() == []

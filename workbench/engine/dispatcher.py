@@ -1,0 +1,156 @@
+"""Handing whole problems to whichever device is free, and taking them back from one that is lost."""
+
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from workbench.engine.backlog import Backlog, Ticket
+from workbench.engine.cells import Job, Outcome
+from workbench.engine.orders import Dismissal, Fleet, Order, Report, WorkerLostError
+from workbench.engine.seats import Seat, Setup
+from workbench.model.errors import WorkbenchError
+
+VACANCY_S = 60.0
+"""How long work waits for a new worker after the last one that could do it has gone."""
+MAX_LOSSES = 3
+"""A problem that takes this many workers with it, and gives no row in between, is not tried again."""
+
+
+@dataclass
+class _Hand:
+    seat: Seat
+    claimed: bool | None = None
+    """None until its first report."""
+    tickets: dict[int, Ticket] = field(default_factory=dict)
+
+
+class Dispatcher:
+    """Call `step` until `finished`, and `close` whatever happens. Each step waits only briefly."""
+
+    def __init__(
+        self,
+        jobs: Mapping[Setup, Sequence[Job]],
+        seats: Sequence[Seat],
+        fleet: Fleet,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._backlogs = {setup: Backlog(own) for setup, own in jobs.items()}
+        self._hands = {seat.key: _Hand(seat) for seat in seats}
+        self._fleet, self._warn = fleet, warn
+        self._dismissed: set[tuple[str, str]] = set()
+        self._orders: list[Order] = []
+        self._numbers = count()
+        self._outcomes: dict[Setup, list[Outcome]] = defaultdict(list)
+        self._builds: dict[tuple[str, str], tuple[int, int]] = {}
+
+    @property
+    def finished(self) -> bool:
+        return not any(backlog.unfinished for backlog in self._backlogs.values())
+
+    @property
+    def waiting_for_device(self) -> bool:
+        return any(hand.claimed is False for hand in self._hands.values())
+
+    @property
+    def waiting_for_worker(self) -> bool:
+        return any(backlog.vacant_since for backlog in self._backlogs.values())
+
+    @property
+    def builds(self) -> tuple[int, int]:
+        """Finished and requested, on all the machines."""
+        return sum(built for built, _ in self._builds.values()), sum(n for _, n in self._builds.values())
+
+    def step(self, wait_s: float) -> None:
+        orders, self._orders = self._orders, []
+        reports = self._fleet.exchange(orders, wait_s)
+        for report in reports:
+            self._read(report)
+        for report in reports:  # Afterwards, as it may raise.
+            if report.failure and report.seat.key in self._hands:
+                self._retire(report.seat, report.failure)
+        self._deal()
+        self._check_vacancies()
+
+    def take_outcomes(self) -> dict[Setup, list[Outcome]]:
+        """The cells that have finished since the last call, even if `step` then raised."""
+        outcomes, self._outcomes = self._outcomes, defaultdict(list)
+        return outcomes
+
+    def close(self) -> None:
+        for report in self._fleet.close():
+            self._read(report)
+
+    def _read(self, report: Report) -> None:
+        seat = report.seat
+        if seat.key in self._dismissed:
+            return
+        if isinstance(report.failure, WorkerLostError) and seat.key not in self._hands:
+            return
+        hand = self._hands.setdefault(seat.key, _Hand(seat))
+        hand.seat, hand.claimed = seat, report.claimed
+        self._builds[seat.worker, seat.arch.name] = report.built, report.builds
+        for warning in report.warnings:
+            self._warn(f"{seat.worker}: {warning}" if seat.worker else warning)
+        for finding in report.findings:
+            self._outcomes[seat.setup].append(hand.tickets[finding.assignment].note(finding))
+        for number in report.finished:
+            del hand.tickets[number]
+            self._backlogs[seat.setup].unfinished -= 1
+
+    def _retire(self, seat: Seat, failure: WorkbenchError) -> None:
+        lost, backlog = isinstance(failure, WorkerLostError), self._backlogs.get(seat.setup)
+        tickets = list(self._hands.pop(seat.key).tickets.values())
+        if not lost:
+            self._dismiss(seat)
+        if backlog is None or not backlog.unfinished:
+            return
+        if not lost and all(hand.seat.setup != seat.setup for hand in self._hands.values()):
+            raise type(failure)(f"{seat.worker}: {failure}") if seat.worker else failure
+        self._warn(f"going on without {seat}: {failure}")
+        if lost and tickets:
+            tickets[0].losses += 1
+            if tickets[0].losses == MAX_LOSSES:
+                reason = f"{MAX_LOSSES} of the cluster's workers were lost on this problem"
+                self._outcomes[seat.setup] += tickets.pop(0).give_up(reason)
+                backlog.unfinished -= 1
+        backlog.waiting.extendleft(reversed(tickets))
+
+    def _deal(self) -> None:
+        for hand in list(self._hands.values()):
+            backlog = self._backlogs.get(hand.seat.setup)
+            if backlog is None:
+                self._warn(
+                    f"not using {hand.seat}: no device, driver and compilers like its began this sweep"
+                )
+            if backlog is None or not backlog.unfinished:
+                self._dismiss(self._hands.pop(hand.seat.key).seat)
+        seats = Counter(hand.seat.setup for hand in self._hands.values())
+        takers = [hand for hand in self._hands.values() if hand.claimed]
+        while takers := [hand for hand in takers if self._give(hand, seats[hand.seat.setup])]:
+            pass
+
+    def _give(self, hand: _Hand, seats: int) -> bool:
+        backlog = self._backlogs[hand.seat.setup]
+        if not backlog.waiting or len(hand.tickets) >= backlog.hand_size(hand.seat, seats):
+            return False
+        number = next(self._numbers)
+        hand.tickets[number] = backlog.waiting.popleft()
+        self._orders.append(hand.tickets[number].assign(hand.seat, number))
+        return True
+
+    def _dismiss(self, seat: Seat) -> None:
+        self._dismissed.add(seat.key)
+        self._orders.append(Dismissal(seat))
+
+    def _check_vacancies(self) -> None:
+        staffed, now = {hand.seat.setup for hand in self._hands.values()}, time.monotonic()
+        for setup, backlog in self._backlogs.items():
+            vacant = backlog.unfinished and setup not in staffed
+            backlog.vacant_since = (backlog.vacant_since or now) if vacant else None
+            if backlog.vacant_since and now - backlog.vacant_since > VACANCY_S:
+                raise WorkbenchError(
+                    f"the cluster has had no worker for {setup.device or setup.arch} in {VACANCY_S:g} s; "
+                    "the finished rows are stored, and the same sweep resumes"
+                )
