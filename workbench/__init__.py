@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from workbench.numerics.quantize import Quantized, quantize
     from workbench.results.results import Results, open_results
     from workbench.widgets.panel import Workbench
+    from workbench.workflows.compare import compare
     from workbench.workflows.fit import fit_policy
     from workbench.workflows.inspection import inspect_kernel
     from workbench.workflows.policy_loading import load_policy
@@ -30,6 +31,7 @@ __all__ = [
     "Results",
     "Workbench",
     "WorkbenchError",
+    "compare",
     "fit_policy",
     "inspect_kernel",
     "load_policy",
@@ -49,6 +51,7 @@ _HOMES = {
     "Results": "results.results",
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
+    "compare": "workflows.compare",
     "fit_policy": "workflows.fit",
     "inspect_kernel": "workflows.inspection",
     "load_policy": "workflows.policy_loading",

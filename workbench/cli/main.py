@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 from workbench import __version__
-from workbench.cli import doctor, expand, export, fit, lab, pick, score, shapes, sweep
+from workbench.cli import compare, doctor, expand, export, fit, lab, pick, report, score, shapes, sweep
 from workbench.cli.policy_options import plain_warnings
 from workbench.model.errors import WorkbenchError, one_line
 
@@ -20,6 +20,8 @@ for command in (lab.lab, doctor.doctor, shapes.shapes, expand.expand, sweep.swee
     app.command()(command)
 for policy_command in (fit.fit, score.score, pick.pick, export.export):
     app.command()(policy_command)
+app.command()(compare.compare)
+app.command(cls=report.ReportCommand)(report.report)
 
 
 def _print_version(wanted: bool) -> None:
@@ -36,8 +38,8 @@ def _options(
 ) -> None:
     """Sweep, check and time GEMM kernels.
 
-    Exit status: 0 fine; 1 a kernel failed, a problem has no ok kernel but the baseline, or a policy is slower
-    than the baseline that was named; 2 bad input.
+    Exit status: 0 fine; 1 a kernel failed, a problem has no ok kernel but the baseline, or a regression was
+    found; 2 bad input.
     """
 
 

@@ -1,0 +1,69 @@
+import os
+import sys
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import workbench
+from workbench.cli import options
+from workbench.cli import policy_options as shared
+from workbench.model.errors import InputError
+
+_SIDE = (
+    "A store, a sweep's CSV, a gate's baseline, or a run in --db: its number, or last. With --problems, a "
+    "variant: a kernel file, a folder with a family's sources, or KNOB=VALUE."
+)
+
+
+def compare(
+    old: Annotated[str, Argument(metavar="OLD", help=_SIDE, show_default=False)],
+    new: Annotated[str, Argument(metavar="NEW", help="Likewise.", show_default=False)],
+    space: options.Space = None,
+    db: shared.Db = None,
+    old_run: Annotated[str | None, Option(help="Only this run of the store OLD.")] = None,
+    new_run: Annotated[str | None, Option(help="Only this run of the store NEW.")] = None,
+    threshold: Annotated[float, Option(help="The least change that counts: 0.03 is 3%.")] = 0.03,
+    family: options.Families = None,
+    dtype: Annotated[str | None, Option(help="Only this datatype.")] = None,
+    layout: Annotated[str | None, Option(help="Only this layout.")] = None,
+    mode: Annotated[str | None, Option(help="Only this timing mode.")] = None,
+    device: shared.Device = None,
+    problems: Annotated[
+        list[str] | None, Option(help="Time two variants in alternation on these shapes. Can repeat.")
+    ] = None,
+    max_instances: options.MaxInstances = None,
+    seed: options.Seed = 0,
+    kernel_timeout: Annotated[float, Option(min=0.001, help="Seconds for one kernel on one problem.")] = 60,
+) -> None:
+    """Print as CSV whether each kernel is faster, slower, the same or ambiguous on each shape."""
+    from workbench.results.csv_file import csv_text
+
+    if problems and (db or old_run or new_run):
+        raise InputError("--problems times two variants now, so it takes no --db, --old-run or --new-run")
+    sides = [old, new] if problems else [_stored(old, old_run, db), _stored(new, new_run, db)]
+    comparison = workbench.compare(
+        *sides,
+        threshold=threshold,
+        family=family or None,
+        dtype=dtype,
+        layout=layout,
+        mode=mode,
+        device=device,
+        problems=problems or None,
+        space=space,
+        max_instances=max_instances,
+        seed=seed,
+        kernel_timeout_s=kernel_timeout,
+    )
+    print(csv_text(comparison.df), end="")
+    print(comparison, file=sys.stderr)
+    raise Exit(0 if comparison.passed else 1)
+
+
+def _stored(name: str, run: str | None, db: Path | None) -> Any:
+    if run is not None:
+        return workbench.open_results(name, run=shared.run_named(run))
+    if (name == "last" or name.isdecimal()) and (db or not os.path.isfile(name)):  # noqa: PTH113
+        return workbench.open_results(db, run=shared.run_named(name))
+    return name

@@ -1,0 +1,94 @@
+"""The plot of a comparison."""
+
+from typing import Any
+
+import pandas as pd
+import plotly.graph_objects as go
+
+from workbench.model.errors import InputError, unknown
+from workbench.model.reading import BASELINE
+from workbench.plots.style import BLUE, GREY, ORANGE, figure, plain
+from workbench.results.digest import shape_labels
+from workbench.results.verdicts import COMPILE_THRESHOLD, Verdict
+
+_GRID = "rgba(128,128,128,0.2)"
+_MARKERS = {
+    Verdict.SAME: {"color": GREY, "symbol": "circle", "size": 6},
+    Verdict.AMBIGUOUS: {"color": GREY, "symbol": "circle-open", "size": 7},
+    Verdict.FASTER: {"color": BLUE, "symbol": "triangle-down", "size": 10},
+    Verdict.SLOWER: {"color": ORANGE, "symbol": "triangle-up", "size": 10},
+}
+_COLUMNS = {
+    "run": {"old_us": "old", "new_us": "new"},
+    "compile": {"old_compile_s": "old", "new_compile_s": "new"}
+    | {f"compile_{name}": name for name in ("verdict", "change", "margin")},
+}
+_MOST_MARKS = 3000
+"""Of one verdict. A browser draws more only slowly."""
+_MOST_ERROR_BARS = 100
+
+
+def changes(data: Any, time: str | None = None) -> go.Figure:
+    """Each cell's change of time over its old time, marked by verdict. The band is the threshold.
+
+    Args:
+        data: What `compare` gave, or its `df`.
+        time: "run" or "compile". By default "run", unless the kernels were only compiled.
+    """
+    cells = getattr(data, "df", data)
+    if not isinstance(cells, pd.DataFrame) or "verdict" not in cells:
+        raise InputError("changes() plots what compare() gives, or its df")
+    if time is None:
+        time = "compile" if cells["compile_change"].count() and not cells["change"].count() else "run"
+    if time not in _COLUMNS:
+        raise unknown("time", time, _COLUMNS)
+    if (cells["family"] != BASELINE).any():
+        cells = cells[cells["family"] != BASELINE]
+    names, running = _COLUMNS[time], time == "run"
+    rows = cells.drop(columns=list(names.values()), errors="ignore").rename(columns=names)
+    rows = rows.assign(label=rows["kernel"] + (" on " + shape_labels(rows) if running else ""))
+    rows = rows if running else rows.drop_duplicates(["kernel", "old", "new"])
+    unit, limit = ("\u00b5s", getattr(data, "threshold", None)) if running else ("s", COMPILE_THRESHOLD)
+
+    counts = rows["verdict"].value_counts()
+    undrawn = [
+        f"{counts[name]:,} {name}" for name in map(str, Verdict) if name in counts and name not in _MARKERS
+    ]
+    remarks = [f"The band is the threshold of {limit * 100:g}%"] if limit else []
+    remarks += [f"Not drawn: {', '.join(undrawn)}"] if undrawn else []
+    band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "fillcolor": _GRID, "line_width": 0}
+    bars = bool(rows["change"].count() <= _MOST_ERROR_BARS)
+    axis = {"automargin": True, "gridcolor": _GRID}
+    return figure(
+        [_marks(rows[rows["verdict"] == name], name, unit, bars) for name in _MARKERS if name in counts],
+        f"Change of {time} time",
+        ". ".join(remarks),
+        xaxis=axis | {"title": {"text": f"Old time ({unit})"}, "type": "log", "tickformat": "~g"},
+        yaxis=axis | {"tickformat": "+~%", "zerolinecolor": GREY},
+        shapes=[band | {"y0": 1 / (1 + limit) - 1, "y1": limit, "layer": "below"}] if limit else [],
+        showlegend=True,
+        legend={"traceorder": "reversed"},
+        height=420,
+    )
+
+
+def _marks(every: pd.DataFrame, verdict: Verdict, unit: str, error_bars: bool) -> go.Scatter:
+    rows = every.iloc[:: -(-len(every) // _MOST_MARKS)]
+    drawn = f", {len(rows):,} drawn" if len(rows) < len(every) else ""
+    spread = (rows["margin"] * (1 + rows["change"])).tolist()
+    return go.Scatter(
+        x=rows["old"].tolist(),
+        y=rows["change"].tolist(),
+        name=f"{verdict} ({len(every):,}{drawn})",
+        mode="markers",
+        marker=_MARKERS[verdict],
+        error_y={"array": spread, "color": "rgba(128,128,128,0.5)", "thickness": 1, "width": 0}
+        if error_bars
+        else None,
+        hovertext=[
+            f"{plain(row.label)}<br>{row.old:.4g} to {row.new:.4g} {unit}: "
+            f"{row.change:+.1%} \u00b1 {row.margin:.1%}"
+            for row in rows.itertuples()
+        ],
+        hoverinfo="text",
+    )

@@ -1,0 +1,104 @@
+"""The gate on speed."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from workbench.engine.cells import Settings
+from workbench.formats.problems import ProblemSource
+from workbench.formats.sweep_file import SpaceSource
+from workbench.model.errors import InputError
+from workbench.model.reading import BASELINE, FAILURES, Status
+from workbench.plots.comparison import changes
+from workbench.reports.baseline import Baseline, PathSource
+from workbench.reports.checks import newcomers, no_failures, nothing_lost
+from workbench.reports.findings import Check, Findings
+from workbench.reports.gate import Gate
+from workbench.reports.retiming import Retimer
+from workbench.results import columns
+from workbench.results.verdicts import CELL, THRESHOLD, Verdict, compare_cells
+from workbench.workflows.cell_files import CELL_COLUMNS
+from workbench.workflows.compare import check_share
+from workbench.workflows.comparison import Comparison, counted, news, subjects, tally
+from workbench.workflows.sides import compare_rows
+from workbench.workflows.sweep import sweep
+from workbench.workflows.target import FamilySource, choose_target
+
+_RECORDED = [*columns.SETTING, *CELL, "kernel", "status", "latency_us", "margin", "timing", "compile_s"]
+_RECORDED += ["source_hash", "compiler", "driver"]
+_SUSPECT = 0.5
+"""The share of the threshold from which a cell is timed again: screening can hide part of a slowdown."""
+
+
+def performance_gate(
+    problems: ProblemSource,
+    space: SpaceSource | None = None,
+    *,
+    baseline: PathSource,
+    accept: bool = False,
+    threshold: float = THRESHOLD,
+    family: FamilySource | Sequence[FamilySource] | None = None,
+    mode: str = "burst",
+    seed: int = 0,
+    kernel_timeout_s: float = 60,
+    progress: bool = True,
+    **options: Any,
+) -> Gate:
+    """Fails if a cell is slower than its baseline after three rounds of re-timing, or no longer runs.
+
+    Args:
+        baseline: A CSV that `accept` wrote. A sweep's store or CSV also serves, but is noisier.
+        accept: Time every cell as a finalist, and record that as this device's baseline.
+        threshold: The least slowdown that fails, as a share.
+        problems, space, family, mode, seed, kernel_timeout_s, progress, options: As for `sweep`.
+    """
+    check_share("threshold", threshold)
+    stored = Baseline(baseline, accept, CELL_COLUMNS)
+    target = choose_target(family, None, compile_only=False)
+    if all(each.name == BASELINE for each in target.families):
+        raise InputError("the vendor's library is this gate's control; give another family")
+    options |= {"mode": mode, "seed": seed, "kernel_timeout_s": kernel_timeout_s, "progress": progress}
+    swept = sweep(problems, space, family=target.families, fresh=True, **options).df
+    settings = Settings(target.arch, target.device, mode, int(seed), kernel_timeout_s)
+    retimer, old = Retimer(swept, target.families, settings, progress), stored.beside(swept)
+
+    def suspects(cells: pd.DataFrame) -> pd.DataFrame:
+        compared = compare_cells(old, cells, threshold)
+        return compared[compared["change"] > _SUSPECT * threshold]
+
+    def unsteady(cells: pd.DataFrame) -> pd.DataFrame:
+        """One reading is believed if it agrees with the sweep's, and several if they agree."""
+        both = cells.merge(swept[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
+        apart = np.log(both["latency_us"] / both["latency_us_swept"]).abs()
+        return both[apart.where(both["rounds"] == 1, both["margin"]) > _SUSPECT * threshold]
+
+    fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(swept), suspects)
+    own, comparison = subjects(fresh), compare_rows(old, fresh, threshold)
+    wrong = own[own["status"].isin([Status.MISMATCH, Status.ZERO])]
+    checks = [no_failures("No kernel gives a wrong answer", wrong)]
+    notes = [target.note] if target.note else []
+    if accept:
+        working = fresh[fresh["status"] == Status.OK].round({"margin": 4})
+        solved = (working["family"] != BASELINE).any()
+        checks.append(stored.record(working[_RECORDED] if solved else working.iloc[:0], checks))
+        notes += [f"Against the earlier baseline: {str(comparison).splitlines()[0]}"] * (len(old) > 0)
+    else:
+        checks = [_no_slowdown(comparison), *nothing_lost(stored, fresh, comparison.df, "ran"), *checks]
+        notes += [*comparison.notes, *newcomers(comparison.df)]
+    if failed := int(own["status"].isin(FAILURES).sum()):
+        notes.append(f"Failed, so not timed: {counted(failed, 'cell')}")
+    notes.append(f"Timed again after the sweep: {(own['rounds'] > 0).sum():,} of {counted(len(own), 'cell')}")
+
+    title = f"Performance of {', '.join(each.name for each in target.families)} on {target.device}"
+    figures = [changes(comparison)] if subjects(comparison.df)["change"].count() else []
+    return Gate(Findings(title, checks, notes), comparison.df, figures)
+
+
+def _no_slowdown(comparison: Comparison) -> Check:
+    timed = subjects(comparison.df).dropna(subset="change")
+    claim = f"No cell is more than {comparison.threshold * 100:g}% slower, beyond the noise"
+    detail = tally(timed["verdict"]) if len(timed) else "none was compared"
+    table = news(timed[timed["verdict"] == Verdict.SLOWER]).drop(columns="Verdict")
+    return Check.none_of(claim, table, detail)

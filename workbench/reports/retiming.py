@@ -1,0 +1,53 @@
+"""Timing some of a sweep's cells again, in rounds."""
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import pandas as pd
+
+from workbench.engine.cells import Settings
+from workbench.families.base import Family
+from workbench.families.registry import builtin_family
+from workbench.model.reading import BASELINE, Status
+from workbench.results import columns
+from workbench.results.verdicts import CELL, pooled
+from workbench.workflows.alternation import ROUNDS, time_in_turn
+from workbench.workflows.comparison import counted
+
+
+@dataclass(frozen=True)
+class Retimer:
+    swept: pd.DataFrame
+    families: Sequence[Family]
+    settings: Settings
+    progress: bool
+
+    def settle(self, first: pd.DataFrame, unsettled: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
+        """The sweep's cells, with the median of their new readings for those that were timed again.
+
+        Args:
+            first: The cells for the first round.
+            unsettled: Given the cells that were timed again, pooled, says which need another round.
+        """
+        families = {BASELINE: builtin_family(BASELINE)} | {family.name: family for family in self.families}
+        rounds: list[pd.DataFrame] = []
+        cells, todo = pooled(self.swept).assign(rounds=0), first
+        while len(rounds) < ROUNDS and len(chosen := self._with_control(cells, todo)):
+            if self.progress:
+                print(
+                    f"Round {len(rounds) + 1}: timing {counted(len(chosen), 'cell')} again", file=sys.stderr
+                )
+            settings = replace(self.settings, seed=self.settings.seed + 1 + len(rounds))
+            rounds.append(time_in_turn(chosen, lambda cell: families[cell["family"]], settings))
+            again = pooled(pd.concat(rounds, ignore_index=True))
+            cells = pd.concat([again, cells], ignore_index=True).drop_duplicates(CELL)
+            todo = unsettled(again)
+        return cells
+
+    def _with_control(self, cells: pd.DataFrame, todo: pd.DataFrame) -> pd.DataFrame:
+        """The sweep's rows for `todo`, and the vendor's library on the same problems, where they are `ok`."""
+        working = cells.loc[cells["status"] == Status.OK, CELL]
+        own = working.merge(todo.loc[todo["family"] != BASELINE, CELL])
+        controls = working[working["family"] == BASELINE].merge(own[columns.PROBLEM].drop_duplicates())
+        return pd.concat([controls, own]).merge(self.swept)
