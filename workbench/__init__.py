@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from workbench.runtime.matmul import matmul
     from workbench.runtime.recording import record_gemms
     from workbench.widgets.panel import Workbench
+    from workbench.workflows.compare import compare
     from workbench.workflows.fit import fit_policy
     from workbench.workflows.importing import import_results
     from workbench.workflows.inspection import inspect_kernel
@@ -35,6 +36,7 @@ __all__ = [
     "Workbench",
     "WorkbenchError",
     "add_to_inductor",
+    "compare",
     "fit_policy",
     "import_results",
     "inspect_kernel",
@@ -58,6 +60,7 @@ _HOMES = {
     "Workbench": "widgets.panel",
     "WorkbenchError": "model.errors",
     "add_to_inductor": "runtime.inductor",
+    "compare": "workflows.compare",
     "fit_policy": "workflows.fit",
     "import_results": "workflows.importing",
     "inspect_kernel": "workflows.inspection",
