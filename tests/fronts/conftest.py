@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+HEATMAP = ".gw-view-heatmap .js-plotly-plot"
+
 
 class Lab:
     """Real JupyterLab, started as a user would, in a real browser."""
@@ -16,6 +18,7 @@ class Lab:
         self.page, self.folder = page, folder
         self.console_errors = []
         page.on("pageerror", lambda error: self.console_errors.append(str(error)))
+        page.on("console", self._note_error)
 
     def command(self, name, **arguments):
         self.page.evaluate(
@@ -27,8 +30,44 @@ class Lab:
         self.page.wait_for_function(idle)
 
     def heatmap_values(self):
-        cells = self.page.evaluate("document.querySelector('.gw-plot .js-plotly-plot')?.data?.[1]?.z ?? []")
+        cells = self.page.evaluate(f"document.querySelector('{HEATMAP}')?.data?.[1]?.z ?? []")
         return [value for row in cells for value in row if value is not None]
+
+    def open_tab(self, title):
+        self.page.click(f".gw-panel .lm-TabBar-tab:has-text('{title}')")
+
+    def click_label(self, text):
+        """Where a heatmap's cell has this text. Plotly takes a click only on what the mouse hovers over."""
+        box = self.page.locator(f"{HEATMAP} .heatmap-label:has-text('{text}')").first.bounding_box()
+        middle = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+        self.page.mouse.move(*middle, steps=3)
+        self.page.wait_for_selector(f"{HEATMAP} .hovertext")
+        self.page.mouse.click(*middle)
+
+    def download(self, selector):
+        with self.page.expect_download() as started:
+            self.page.click(f"{selector} button")
+        started.value.save_as(path := self.folder.parent / "downloads" / started.value.suggested_filename)
+        return path
+
+    def upload(self, selector, path):
+        with self.page.expect_file_chooser() as asked:
+            self.page.click(selector)
+        asked.value.set_files(path)
+
+    def screenshot(self, name):
+        """In both themes, if SCREENSHOTS names a folder."""
+        for theme in ("Dark", "Light") if (folder := os.environ.get("SCREENSHOTS")) else ():
+            self.command("apputils:change-theme", theme=f"JupyterLab {theme}")
+            self.page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']", state="attached")
+            self.page.wait_for_selector("#jupyterlab-splash", state="detached")
+            self.page.wait_for_timeout(700)
+            self.page.screenshot(path=f"{folder}/{name}-{theme.lower()}.png")
+
+    def _note_error(self, message):
+        # JupyterLab logs each optional resource that the server does not have.
+        if message.type == "error" and "Failed to load resource" not in message.text:
+            self.console_errors.append(message.text)
 
 
 @pytest.fixture
@@ -58,7 +97,7 @@ def lab(tmp_path, tool):
         with playwright.sync_playwright() as driver:
             browser = driver.chromium.launch(executable_path=chromium)
             page = browser.new_page(viewport={"width": 1440, "height": 900})
-            page.set_default_timeout(120_000)
+            page.set_default_timeout(int(os.environ.get("WAIT_MS", 120_000)))
             opened = Lab(page, tmp_path / "lab")
             page.goto(f"http://127.0.0.1:{port}/?token={token}")
             opened.wait_for_kernel()

@@ -1,45 +1,83 @@
-import os
+import json
 
 import pandas as pd
 
+import workbench
 
-def test_run_fills_the_heatmap_and_the_winners_can_be_saved(lab):
+
+def test_choose_run_click_fit_download_and_reload(lab, write):
     page = lab.page
     lab.command("notebook:run-all-cells")
-    page.wait_for_selector(".gw-plan:has-text('36 kernels x 5 problems on CPU')")
-    page.wait_for_selector(".gw-plot .js-plotly-plot")
-    assert lab.heatmap_values() == []
+    page.wait_for_selector(".gw-plan:has-text('36 kernels x 5 shapes: 185 cells to measure')")
+    panel = page.locator(".gw-panel").bounding_box()
+    assert panel["y"] + panel["height"] <= 900
+    lab.screenshot("opening")
 
-    page.fill(".gw-shapes textarea", "0x1x1")
+    page.select_option(".gw-shapes select", label="typed, pasted or a path")
+    page.fill(".gw-typed textarea", "0x1x1")
     page.wait_for_selector(".gw-error:has-text('M must be a whole number')")
     assert page.is_disabled(".gw-run")
 
-    page.fill(".gw-shapes textarea", "256x256x256, 64x512x128")
+    page.select_option(".gw-shapes select", label="an upload or config.json")
+    lab.upload(
+        ".gw-load-shapes", write("mine.csv", "m;n;k\n256;256;256\n64;512;128\n64;256;256\n256;512;128\n")
+    )
     page.click(".gw-knob-pipeline button:has-text('pack_b')")
-    page.wait_for_selector(".gw-plan:has-text('18 kernels x 2 problems')")
+    page.wait_for_selector(".gw-plan:has-text('18 kernels x 4 shapes')")
+    assert json.loads(lab.download(".gw-save-sweep").read_text())[0]["pipeline"] == ["pack_ab"]
     page.click(".gw-run")
-    page.wait_for_selector(".gw-status:has-text('38 rows for 2 problems: 38 ok')")
-    page.wait_for_selector(".gw-plot .heatmap-label:has-text('★')")
+    page.wait_for_selector(".gw-status:has-text('76 rows for 4 problems: 76 ok')")
+    page.wait_for_selector(".gw-plan:has-text('76 done before')")
+    page.wait_for_selector(".gw-badge:has-text('Measured on CPU')")
+    page.wait_for_selector(".gw-view-heatmap .heatmap-label:has-text('★')")
+    page.select_option(".gw-shape select", label="256x256x256")
+    page.wait_for_selector(".gw-view-heatmap .gtitle:has-text('256x256x256')")
     shown = lab.heatmap_values()
     assert len(shown) == 9
     assert min(shown) > 0
-    assert page.locator(".gw-plot .xtick text").all_text_contents() == ["64", "256", "1024"]
-    box = page.query_selector(".gw-plot")
-    page.wait_for_function("box => box.querySelector('svg').clientWidth <= box.clientWidth", arg=box)
-    assert "measured on CPU" in page.text_content(".gw-plot .gtitle-subtitle")
+    assert page.locator(".gw-view-heatmap .xtick text").all_text_contents() == ["64", "256", "1024"]
+    drawn, room = (
+        page.locator(f".gw-view-heatmap {part}").first.bounding_box() for part in ("svg", ".gw-plot")
+    )
+    assert abs(drawn["width"] - room["width"]) <= 2
+    lab.screenshot("heatmap")
 
-    page.click(".gw-save")
-    page.wait_for_selector(".gw-status:has-text('Saved')")
-    assert pd.read_csv(lab.folder / "best_kernels.csv")["M"].tolist() == [64, 256]
-    if folder := os.environ.get("SCREENSHOTS"):
-        for theme in ("Light", "Dark"):
-            lab.command("apputils:change-theme", theme=f"JupyterLab {theme}")
-            page.wait_for_timeout(3000)
-            page.screenshot(path=f"{folder}/panel-{theme.lower()}.png")
+    lab.click_label("★")
+    page.wait_for_selector(".gw-view-kernel .gw-heading:has-text('on 256x256x256')")
+    page.wait_for_selector(".gw-view-kernel .boxlayer .point")
+    page.click(".gw-source-and-disassembly")
+    page.wait_for_selector(".gw-view-kernel summary:has-text('Disassembly')")
+    lab.screenshot("kernel")
 
+    lab.open_tab("Policies")
+    page.uncheck(".gw-view-policies input[type=checkbox]")
+    page.click(".gw-fit")
+    page.wait_for_selector(".gw-scores:has-text('tree-16-no-vendor')")
+    page.fill(".gw-try-a-shape input", "100x256x256")
+    page.wait_for_selector(".gw-pick:has-text('cpu_fp32_pack_ab')")
+    lab.screenshot("policies")
+
+    lab.open_tab("Export")
+    assert pd.read_csv(lab.download(".gw-best-kernels-csv"))["M"].tolist() == [64, 64, 256, 256]
+    assert workbench.load_policy(lab.download(".gw-json")).pick(100, 256, 256).family == "cpu"
+    lab.screenshot("export")
+
+    lab.open_tab("Heatmap")
     lab.command("docmanager:save")
     page.wait_for_function("!window.jupyterapp.shell.currentWidget.context.model.dirty")
     page.reload()
-    page.wait_for_selector(".gw-plot .heatmap-label:has-text('★')")
+    page.wait_for_selector(".gw-view-heatmap .heatmap-label:has-text('★')")
     assert lab.heatmap_values() == shown
+
+    hung = write("hung.py", 'import time\nDEVICE = "cpu"\ndef gemm(a, b, out):\n    time.sleep(600)\n')
+    page.click(".gw-more .jupyter-widget-Collapse-header")
+    page.fill(".gw-kernel-file input", str(hung))
+    page.press(".gw-kernel-file input", "Enter")
+    page.wait_for_selector(".gw-plan:has-text('1 kernels x 4 shapes')")
+    page.click(".gw-run")
+    page.wait_for_selector(".gw-status:has-text('1 of 8 cells')")
+    lab.screenshot("running")
+    page.click(".gw-cancel")
+    page.wait_for_selector(".gw-status:has-text('Partial (cancelled)')")
+    page.wait_for_selector(".gw-run:enabled:has-text('Resume')")
     assert lab.console_errors == []

@@ -51,7 +51,7 @@ def best_per_cell(rows: pd.DataFrame, x: str, y: str, metric: str) -> pd.DataFra
 
 
 def _marks(cells: pd.DataFrame, per: list[str], metric: str) -> pd.Series:
-    """The winner, of each line along a problem axis, and those that its noise and theirs cannot tell from it."""
+    """The winner, of each line along a problem axis, and those within the noise of it."""
     own = cells[cells["_value"].notna() & (cells["family"] != BASELINE)].assign(_all=0)
     # A reading that was re-timed outranks any that was only screened.
     ranked = own.assign(_screened=own["stage"] != Stage.FINAL).sort_values(

@@ -71,7 +71,8 @@ def read_readings(sql: sqlite3.Connection, run: int | None, with_samples: bool =
 
 def read_samples(sql: sqlite3.Connection, key: Mapping[str, Any]) -> pd.DataFrame:
     """The timed readings whose columns have these values, oldest first."""
-    query = f"""SELECT run_id AS run, stage, samples_us FROM problems p CROSS JOIN readings r ON problem_id = p.id
+    query = f"""SELECT run_id AS run, stage, samples_us
+        FROM problems p CROSS JOIN readings r ON problem_id = p.id
         JOIN kernels k ON k.id = kernel_id JOIN devices d ON d.id = device_id JOIN runs ON runs.id = run_id
         WHERE samples > 0 AND {" AND ".join(f"{name} = :{name}" for name in key)} ORDER BY r.id"""
     readings = _query(sql, query, **key)
