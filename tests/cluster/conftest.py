@@ -40,12 +40,16 @@ class Rig:
             "ONE = 1\n\ndef jit(function):\n    return function\n"
         )
 
+        (folder / "bare").mkdir()
+        (folder / "bare/sitecustomize.py").write_text("import sys; sys.modules['workbench'] = None")
+        self.without_workbench = {"PYTHONPATH": str(folder / "bare")}
+
     def start(self):
         from distributed import Client
 
         contact = self.folder / "scheduler.json"
         self.scheduler = self._spawn(
-            "scheduler", ["scheduler", "--port", "0", "--scheduler-file", contact], {}
+            "scheduler", ["scheduler", "--port", "0", "--scheduler-file", contact], self.without_workbench
         )
         self.wait_until(lambda: contact.exists() and contact.read_text().endswith("}"))
         self.address = json.loads(contact.read_text())["address"]

@@ -226,6 +226,14 @@ def test_bad_input_is_refused_in_one_line(rig, write, db, monkeypatch, capsys):
     assert not db.exists()
 
 
+def test_a_worker_without_the_workbench_is_left_out(rig):
+    rig.add("bare", **rig.without_workbench)
+    rig.staff("a", "b", "bare")
+    target = choose_target("cpu", None, False, client=rig.client)
+    assert len(target.devices) == 2
+    assert f"Not using worker {rig.addresses()['bare']}: install gemm-workbench there" in target.note
+
+
 def test_a_killed_worker_loses_no_row_and_doubles_none(rig, kernel, board, db):
     rig.staff("a", "b")
     (board / "meet").touch()

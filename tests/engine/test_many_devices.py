@@ -1,6 +1,8 @@
 """Several devices of one machine. CPU devices stand in for the GPUs: all else is the real path."""
 
 import os
+import subprocess
+import sys
 from contextlib import closing
 from dataclasses import replace
 
@@ -66,6 +68,17 @@ def sweep(write, db, marks):
     return lambda shapes=SHAPES: workbench.sweep(shapes, family=kernel, db=db, devices="all", progress=False)
 
 
+def break_device(device, monkeypatch):
+    start = runner.Runner.start
+
+    def start_or_fail(self):
+        if self._device == device:
+            raise ToolchainError("it has fallen off the bus")
+        start(self)
+
+    monkeypatch.setattr(runner.Runner, "start", start_or_fail)
+
+
 def test_like_devices_share_the_problems_and_none_is_split(stand_ins, sweep, marks, monkeypatch):
     stand_ins({}, {})
     monkeypatch.setenv("MEET", "2")
@@ -100,19 +113,21 @@ def test_a_problem_resumes_under_the_driver_that_began_it(stand_ins, sweep):
 
 def test_work_goes_round_a_device_that_is_taken_or_broken(stand_ins, sweep, marks, monkeypatch, capsys):
     taken, broken, _ = stand_ins({}, {}, {})
-    start = runner.Runner.start
-
-    def start_or_fail(self):
-        if self._device == broken:
-            raise ToolchainError("it has fallen off the bus")
-        start(self)
-
-    monkeypatch.setattr(runner.Runner, "start", start_or_fail)
+    break_device(broken, monkeypatch)
     with closing(DeviceLock(taken)) as lock:
         assert lock.try_acquire()
         assert len(sweep().df.query("status == 'ok'")) == 9
     assert len({process for process, _ in marks()}) == 1
     assert capsys.readouterr().err == "warning: going on without GPU 1: it has fallen off the bus\n"
+
+
+def test_a_broken_device_with_no_twin_is_an_error_after_the_others_finish(stand_ins, sweep, db, monkeypatch):
+    break_device(stand_ins({"name": "Broken"}, {})[0], monkeypatch)
+    with pytest.raises(ToolchainError, match="fallen off the bus"):
+        sweep("8x32x32")
+    assert workbench.open_results(db).best(vendor=False)[["device", "stage"]].values.tolist() == [
+        ["Stand-in", "final"]
+    ]
 
 
 def test_devices_share_one_compile_pool(stand_ins, write, db, tmp_path, monkeypatch):
@@ -141,6 +156,14 @@ def test_choosing_devices(stand_ins):
     for bad in ("", "-1", "0-3", "cuda:0", [], [0.5], True, "٣"):
         with pytest.raises(InputError, match="accepted: all, or GPUs' numbers"):
             choose_target("cpu", None, False, devices=bad)
+
+
+def test_dask_is_needed_only_for_a_cluster(monkeypatch):
+    script = "import sys, workbench; workbench.sweep; sys.exit('dask' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    monkeypatch.setitem(sys.modules, "distributed", None)
+    with pytest.raises(ToolchainError, match="a cluster needs Dask"):
+        list_devices("127.0.0.1:1")
 
 
 class DoomedFleet:

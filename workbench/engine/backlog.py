@@ -9,6 +9,7 @@ from workbench.engine.cells import Job, Kernel, Outcome
 from workbench.engine.finals import finalists
 from workbench.engine.orders import Assignment, Finding
 from workbench.engine.seats import Seat
+from workbench.model.errors import WorkbenchError
 from workbench.model.reading import Reading, Stage, Status
 
 _JOBS_IN_HAND = 2
@@ -62,6 +63,8 @@ class Backlog:
         self.unfinished = len(open_jobs)
         self.vacant_since: float | None = None
         """When it lost its last seat."""
+        self.failure: WorkbenchError | None = None
+        """Why that seat is not expected back."""
 
     def hand_size(self, seat: Seat, seats: int) -> float:
         """How many jobs a seat should hold. The last ones wait for whichever seat comes free."""

@@ -55,7 +55,7 @@ class Dispatcher:
 
     @property
     def waiting_for_worker(self) -> bool:
-        return any(backlog.vacant_since for backlog in self._backlogs.values())
+        return any(backlog.vacant_since and not backlog.failure for backlog in self._backlogs.values())
 
     @property
     def builds(self) -> tuple[int, int]:
@@ -67,7 +67,6 @@ class Dispatcher:
         reports = self._fleet.exchange(orders, wait_s)
         for report in reports:
             self._read(report)
-        for report in reports:  # Afterwards, as it may raise.
             if report.failure and report.seat.key in self._hands:
                 self._retire(report.seat, report.failure)
         self._deal()
@@ -106,9 +105,10 @@ class Dispatcher:
             self._dismiss(seat)
         if backlog is None or not backlog.unfinished:
             return
-        if not lost and all(hand.seat.setup != seat.setup for hand in self._hands.values()):
-            raise type(failure)(f"{seat.worker}: {failure}") if seat.worker else failure
-        self._warn(f"going on without {seat}: {failure}")
+        named = type(failure)(f"{seat.worker}: {failure}") if seat.worker else failure
+        backlog.failure = None if lost else named
+        if lost or self._hands:
+            self._warn(f"going on without {seat}: {failure}")
         if lost and tickets:
             tickets[0].losses += 1
             if tickets[0].losses == MAX_LOSSES:
@@ -145,12 +145,22 @@ class Dispatcher:
         self._orders.append(Dismissal(seat))
 
     def _check_vacancies(self) -> None:
+        """Work that no seat can do stops the sweep, but only once the other devices have finished theirs."""
         staffed, now = {hand.seat.setup for hand in self._hands.values()}, time.monotonic()
+        troubles = []
         for setup, backlog in self._backlogs.items():
-            vacant = backlog.unfinished and setup not in staffed
-            backlog.vacant_since = (backlog.vacant_since or now) if vacant else None
-            if backlog.vacant_since and now - backlog.vacant_since > VACANCY_S:
-                raise WorkbenchError(
-                    f"the cluster has had no worker for {setup.device or setup.arch} in {VACANCY_S:g} s; "
-                    "the finished rows are stored, and the same sweep resumes"
-                )
+            if not backlog.unfinished or setup in staffed:
+                backlog.vacant_since = None
+                continue
+            backlog.vacant_since = backlog.vacant_since or now
+            if backlog.failure or now - backlog.vacant_since > VACANCY_S:
+                troubles.append(backlog.failure or _no_worker(setup))
+        if troubles and len(troubles) == sum(backlog.unfinished > 0 for backlog in self._backlogs.values()):
+            raise troubles[0]
+
+
+def _no_worker(setup: Setup) -> WorkbenchError:
+    return WorkbenchError(
+        f"the cluster has had no worker for {setup.device or setup.arch} in {VACANCY_S:g} s; "
+        "the finished rows are stored, and the same sweep resumes"
+    )

@@ -33,7 +33,7 @@ class Cluster:
                 f"client cannot be {client!r}; accepted: a Dask Client, or a scheduler's address"
             )
         self._client: Any = client
-        if self._client.asynchronous or self.closed:
+        if self._client.asynchronous or self._client.status != "running":
             raise InputError("the Dask client is closed or asynchronous; accepted: a connected, blocking one")
         self.address: str = self._client.scheduler.address
 

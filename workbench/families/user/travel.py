@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import MagicMock
 
 from workbench.families.user.describe import Description, describe
 from workbench.families.user.files import Parcel, gather, is_local
@@ -41,6 +40,8 @@ def describe_parcel(parcel: Parcel) -> Description:
 
 def _pretend_missing_packages() -> None:
     """For the user's own modules only: libraries choose what to do by which imports fail."""
+    from unittest.mock import MagicMock
+
     real_import = builtins.__import__
 
     def forgiving_import(name: str, globals: Any = None, *arguments: Any, **keywords: Any) -> Any:
