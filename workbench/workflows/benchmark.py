@@ -1,6 +1,8 @@
 """The figures that the benchmark notebooks report, and their record in `vs_vendor.csv`."""
 
 import os
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pandas as pd
@@ -9,6 +11,7 @@ from workbench.model.reading import BASELINE, Status
 from workbench.results import columns
 from workbench.results.csv_file import write_csv
 from workbench.results.results import Results
+from workbench.results.winners import geometric_mean
 
 _SERIES = ["device", "dtype", "layout", "mode", "pick"]
 _COLUMNS = [*_SERIES, "M", "N", "K", "kernel", "latency_us", "baseline", "baseline_us"]
@@ -24,6 +27,23 @@ def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -
     kept = pd.concat([pd.read_csv(path), rows]) if path.exists() else rows
     write_csv(kept.drop_duplicates([*_SERIES, "M", "N", "K"], keep="last").sort_values(_COLUMNS[:8]), path)
     return rows
+
+
+def keep_recording(db: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
+    """Copies a store, with its runs labelled as recorded, to come with the workbench."""
+    Path(path).unlink(missing_ok=True)
+    with closing(sqlite3.connect(db)) as source:
+        source.execute("VACUUM INTO ?", [os.fspath(path)])
+    with closing(sqlite3.connect(path)) as copy, copy:
+        copy.execute("UPDATE runs SET origin = 'recorded' WHERE origin = 'measured'")
+
+
+def quantised_speedups(results: Results) -> pd.DataFrame:
+    """The best kernels' speedups over the baseline, for each datatype and range of M."""
+    best = results.best(vendor=False).dropna(subset="speedup")
+    ranges = {"all": best, "M <= 16": best[best["M"] <= 16], "M >= 1024": best[best["M"] >= 1024]}
+    speedups = pd.concat(ranges, names=["range"]).groupby(["dtype", "range"])["speedup"]
+    return speedups.agg(mean=geometric_mean, lowest="min", shapes="count")
 
 
 def throughput(results: Results) -> dict[str, float]:
