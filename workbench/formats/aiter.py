@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from workbench.formats.kinds import BATCHED, Kind, kind_of, unusable
-from workbench.formats.logs import Call, LogFormat, sizes_in
+from workbench.formats.logs import Call, LogFormat, sizes_in, usual_line
 from workbench.formats.measurement import Measurement, Record, judged
 from workbench.model.config import KnobValue
 from workbench.model.errors import InputError
@@ -31,10 +31,15 @@ _TILES = [
 
 
 def is_tuned(columns: list[str]) -> bool:
-    return "us" in columns and bool({"cu_num", "kernelname", "errratio", "err_ratio"} & set(columns))
+    names = {name.replace("_", "") for name in columns}
+    return "us" in names and bool({"cunum", "errratio", "solidx", "kernelid"} & names)
 
 
 def measurement(record: Record) -> Measurement:
+    # It has written both errRatio and err_ratio.
+    record = replace(
+        record, texts={name.replace("_", ""): text for name, text in record.texts.items()} | {**record.texts}
+    )
     name = record.text("kernelname")
     knobs: dict[str, KnobValue] = {
         knob: record.knob(column) for column, knob in _KNOBS.items() if record.text(column)
@@ -48,7 +53,7 @@ def measurement(record: Record) -> Measurement:
     name += f"_splitk{split}" if (split := knobs.get("aiter_split_k")) else ""
 
     reading = record.timed("us", 1)
-    ratio = record.number("errratio" if record.text("errratio") else "err_ratio")
+    ratio = record.number("errratio")
     if ratio is not None and not ratio <= ERROR_LIMIT:
         reading = judged(reading, Status.MISMATCH, f"its error ratio is {ratio:g}, above {ERROR_LIMIT}")
     found = record.measurement("aiter", name, knobs, reading)
@@ -89,4 +94,11 @@ def _kind(batch: str | None, rest: str, named: str | None) -> Kind:
     return kind_of([dtype], given.get("otype"), "rcr", ["bias"] * (given.get("bias") == "True"))
 
 
-LOG = LogFormat("AITER's lookups", "shape is ", re.compile(rb"shape is (?:B: *\d+, *)?M:"), _lookup, "M:")
+LOG = LogFormat(
+    "AITER's lookups",
+    "shape is ",
+    re.compile(rb"shape is (?:B: *\d+, *)?M:"),
+    _lookup,
+    usual_line("shape is ", r"M:{M}, N:{N}, K:{K}(?:, found padded_M: \d+, N:\d+, K:\d++)?"),
+    needs="M:",
+)

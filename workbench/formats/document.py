@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -17,6 +18,8 @@ SQLITE = b"SQLite format 3\0"
 
 _HEAD_LINES = 100
 _HEAD_BYTES = 2**20
+_COLOURS = re.compile(rb"\x1b\[[\d;]*m")
+_FENCE = re.compile(rb"```\w*(?=[ \t]*(?:[\r\n]|\Z))")
 _REFUSED = {
     SQLITE: "is a database, not a list of shapes; `gemm-workbench results` writes a store's rows as CSV",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Excel file; save it as .xlsx or CSV",
@@ -35,7 +38,7 @@ class Document:
     @classmethod
     def of_text(cls, text: str, origin: str) -> "Document":
         check_size(len(text), origin)
-        return cls(origin, as_utf8(text.encode(errors="replace"), origin))
+        return cls(origin, _plain(as_utf8(text.encode(errors="replace"), origin)))
 
     @classmethod
     def of_frame(cls, frame: Any) -> "Document":
@@ -76,4 +79,13 @@ def open_documents(path: Path, notes: Notes) -> list[Document]:
         return [Document(name, text, is_sheet=True) for name, text in sheets.workbook(data, origin, notes)]
     if data.startswith(b"PAR1") and b"\0" in data:
         return [Document(origin, sheets.parquet_text(data, origin))]
-    return [Document(origin, as_utf8(data, origin))]
+    return [Document(origin, _plain(as_utf8(data, origin)))]
+
+
+def _plain(data: bytes) -> bytes:
+    """Without what copying from a terminal, a chat or a web page adds."""
+    if b"\x1b" in data:
+        data = _COLOURS.sub(b"", data)
+    if b"`" in data:
+        data = _FENCE.sub(b"", data)
+    return data if data.isascii() else data.replace("\u00a0".encode(), b" ")

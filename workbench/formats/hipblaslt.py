@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from workbench.formats import cells
 from workbench.formats.kinds import BATCHED, GROUPED, Kind, blas_layout, kind_of, type_name, unusable
-from workbench.formats.logs import Call, LogFormat, sizes_in
+from workbench.formats.logs import Call, LogFormat, sizes_in, usual_line
 from workbench.model.errors import InputError
 
 _VALUES = (
@@ -17,6 +17,7 @@ _VALUES = (
 _SWITCHES = ("bias_vector", "grouped_gemm")
 _KEYS = (*_VALUES, *_SWITCHES)
 _FLAGS = tuple(f"--{key}" for key in _KEYS)
+_FIELDS = tuple(f"{key}:" for key in _KEYS)
 COLUMNS = tuple(map(cells.column_name, _KEYS))
 
 _SHORT_FLAGS = re.compile(r"(?<=\s)(?:--size([mnk])|-r)(?=\s)")
@@ -29,7 +30,7 @@ def kind_in(given: Mapping[str, str]) -> Kind:
         return unusable(GROUPED)
     if cells.size(given.get("batch", "1"), "batch_count") != 1:
         return unusable(BATCHED)
-    default = given.get("precision", "f16_r")
+    default = given.get("precision") or given.get("a_type") or "f16_r"
     inputs = [type_name(given.get(name, default)) for name in ("b_type", "a_type")]
     if (scales := given.get("scalea", "0")) == _MX_SCALES:
         inputs = ["mxfp8" if name == "fp8" else name for name in inputs]
@@ -63,30 +64,24 @@ def _command(line: str) -> Call | None:
     if line.count("hipblaslt-bench ") > 1:
         raise InputError("two calls run into each other")
     # The library writes every option, the types near the end. A person leaves out those with defaults.
-    if (
-        "--lda" in after
-        and "--api_method" in after
-        and "--d_type" not in after
-        and "--precision" not in after
-    ):
+    if "--api_method" in after and "--a_type" not in after and "--precision" not in after:
         raise InputError("the line is cut short")
     sizes = sizes_in(after.get("-n"), after.get("-m"), after.get("-k"))
     return sizes, _kind(tuple(map(after.get, _FLAGS))), 1.0
 
 
 def _mapping(line: str) -> Call | None:
-    body, closed, _ = line.partition("}")
-    words = (
-        body.replace(",", " ").replace(":", " ").replace("{", " ").replace('"', " ").replace("'", " ").split()
-    )
-    after = dict(pairwise(words))
+    body, closed, _ = line[1:].partition("}")
+    body = body.replace('"', "").replace("'", "").replace(" :", ":")
+    # A key keeps its colon, since N is also a value.
+    after = dict(pairwise(body.replace(",", " ").replace(":", ": ").split()))
     if not closed:
         raise InputError("the line is cut short")
-    calls = cells.whole_number(count, "call_count") if (count := after.get("call_count")) else 1
+    calls = cells.whole_number(count, "call_count") if (count := after.get("call_count:")) else 1
     if calls < 0:
         raise InputError("call_count is negative")
-    sizes = sizes_in(after.get("N"), after.get("M"), after.get("K"))
-    return sizes, _kind(tuple(map(after.get, _KEYS))), float(calls)
+    sizes = sizes_in(after.get("N:"), after.get("M:"), after.get("K:"))
+    return sizes, _kind(tuple(map(after.get, _FIELDS))), float(calls)
 
 
 @lru_cache(4096)
@@ -97,8 +92,20 @@ def _kind(values: tuple[str | None, ...]) -> Kind:
 
 
 COMMANDS = LogFormat(
-    "hipblaslt-bench lines", "hipblaslt-bench", re.compile(rb"hipblaslt-bench\s+-"), _command
+    "hipblaslt-bench lines",
+    "hipblaslt-bench",
+    re.compile(rb"hipblaslt-bench\s+-"),
+    _command,
+    usual_line(
+        r"hipblaslt-bench +(?:--api_method \w+ +)?",
+        r"-m {N} +-n {M} +-k {K}(?: +--(?:ld|stride_)[a-e] [0-9]++)*+",
+    ),
 )
 PROFILE = LogFormat(
-    "hipBLASLt's profile", "{", re.compile(rb"transA[ \t]*:[ \t]*[\"']?[NTC]\b"), _mapping, "transA"
+    "hipBLASLt's profile",
+    "{",
+    re.compile(rb"transA[\"']?[ \t]*:[ \t]*[\"']?[NTC]\b"),
+    _mapping,
+    usual_line(r"\{ ?(?:function: \w+, )?", r"M: {N}, N: {M}, K: {K}(?:, (?:ld|stride_)[a-e]: [0-9]++)*+"),
+    needs="transA",
 )

@@ -65,7 +65,8 @@ def kind_of(
             datatype(name, what)
     if len(names) > 1:
         return unusable(f"no kernel here multiplies {names[0]} by {names[1]}")
-    dtype, notes, differences = names[0] if names else None, [], {}
+    dtype, notes = names[0] if names else None, []
+    differences: dict[str, str] = {}
     if dtype == "tf32":
         dtype, differences["math"] = "fp32", "tf32"
         notes.append("read as fp32, since no kernel here computes in tf32")
@@ -74,10 +75,10 @@ def kind_of(
     if written and written not in (DATATYPES[dtype].outputs if dtype else DATATYPES):
         instead = DATATYPES[dtype].outputs[0] if dtype else "the default"
         notes.append(f"read with {instead} output, since no {dtype or 'such'} kernel here writes {written}")
-        written, differences["writes"] = None, written
+        differences["writes"] = written
     like = Problem(
         *(1, 1, 1, dtype, layout),
-        out_dtype=written,
+        out_dtype=None if "writes" in differences else written,
         d_operands=tuple(d_operands),
         fast_accumulation=fast_accumulation,
     )

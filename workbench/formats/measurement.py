@@ -84,7 +84,7 @@ class Record:
         self, family: str, kernel: str, knobs: Mapping[str, KnobValue], reading: Reading
     ) -> Measurement:
         device = (
-            "" if self.text("device").isdecimal() else self.text("device")
+            "" if self.text("device").removesuffix(".0").isdecimal() else self.text("device")
         )  # A GPU's number names nothing.
         arch, cu_count = self.text("arch") or self.text("gfx"), self.count("cu_count") or self.count("cu_num")
         setting = Setting(device, arch, cu_count, self.text("driver"), self.text("mode").lower())

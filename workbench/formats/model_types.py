@@ -22,7 +22,7 @@ def quantized_type(config: Mapping[str, Any]) -> str | None:
     if method == "modelopt":
         return "fp8" if config.get("quant_algo") == "FP8" else None
     if method == "fp8" and (block := config.get("weight_block_size")):
-        return "fp8_block" if block == [FP8_BLOCK] * 2 else None
+        return "fp8_block" if _is_our_block(block) else None
     return _METHODS.get(method)
 
 
@@ -36,6 +36,12 @@ def exempted(config: Mapping[str, Any]) -> list[str]:
     return [str(name) for names in lists for name in names if not _NEVER_QUANTIZED.search(str(name))]
 
 
+def _is_our_block(sizes: Any) -> bool:
+    return (
+        isinstance(sizes, list) and [str(size).removesuffix(".0") for size in sizes] == [str(FP8_BLOCK)] * 2
+    )
+
+
 def _group_type(group: Any) -> str | None:
     weights, inputs = (
         group.get(key) if isinstance(group, dict) else None for key in ("weights", "input_activations")
@@ -46,9 +52,7 @@ def _group_type(group: Any) -> str | None:
     if element != f"{inputs.get('type')}{inputs.get('num_bits')}":
         return None
     if weights.get("strategy") == "block":
-        return (
-            "fp8_block" if (element, weights.get("block_structure")) == ("float8", [FP8_BLOCK] * 2) else None
-        )
+        return "fp8_block" if element == "float8" and _is_our_block(weights.get("block_structure")) else None
     if weights.get("group_size") == MX_BLOCK:
         return {"float8": "mxfp8", "float4": "mxfp4"}.get(element)
     return None if weights.get("group_size") else {"float8": "fp8", "int8": "int8"}.get(element)

@@ -27,12 +27,19 @@ _ROW_MAJOR = (
 def read_table(table: Table, tally: Tally) -> None:
     origin = table.document.origin
     weight_at, name_at = (table.columns.index(c) if c in table.columns else None for c in ("weight", "name"))
-    mark = table_mark(table, "weight")
+    mark = cache(lambda: table_mark(table, "weight"))  # It takes a pass, and plain counts do not need it.
     for line, row, sizes, kind in shaped_rows(table, tally.notes):
-        try:
-            weight = 1.0 if weight_at is None else weight_of(row[weight_at], mark)
-        except InputError as error:
-            raise table.document.error(line, error) from None
+        text = "1" if weight_at is None else row[weight_at]
+        if text.isdecimal() and len(text) < 19:
+            weight = float(text)
+        else:
+            if text.strip().lower() in cells.BLANKS:
+                tally.notes.count(origin, line, "without a count, given the weight 1")
+            decimal_mark = mark()
+            try:
+                weight = weight_of(text, decimal_mark)
+            except InputError as error:
+                raise table.document.error(line, error) from None
         tally.add(
             origin,
             line,
@@ -108,11 +115,7 @@ def kind_in(given: Mapping[str, str]) -> Kind:
 
 def table_mark(table: Table, column: str) -> str | None:
     """The decimal mark: that of `column`, else of any other. Between commas it is a point unless it shows."""
-    if column not in table.columns:
-        return None
     at = table.columns.index(column)
-    if not any("," in row[at] or "." in row[at] for _, row in table.rows(Notes())):
-        return None
     return (
         cells.decimal_mark(row[at] for _, row in table.rows(Notes()))
         or ("." if table.delimiter == "," else None)
@@ -121,8 +124,6 @@ def table_mark(table: Table, column: str) -> str | None:
 
 
 def weight_of(text: str, mark: str | None) -> float:
-    if text.isdecimal() and len(text) < 19:
-        return float(text)
     if text.strip().lower() in cells.BLANKS:
         return 1.0
     if not 0 <= (weight := cells.number(text, "weight", mark)) < math.inf:

@@ -14,7 +14,7 @@ from workbench.formats.text import check_size
 from workbench.model.errors import InputError, one_line
 
 _MERGED = re.compile(rb'<(?:\w+:)?mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
-_BREAKS = re.compile("[\r\n\0]+")
+_BREAKS = re.compile("[\r\n\0\u00a0]+")
 
 
 def workbook(data: bytes, origin: str, notes: Notes) -> list[tuple[str, bytes]]:

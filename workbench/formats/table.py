@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -21,6 +22,8 @@ _TOTALS = frozenset(
     for colon in ("", ":")
 )
 _RULE = re.compile(r"[\s|:+=]*-{3,}[-\s|:+=]*|\s*={3,}[\s=]*")
+_COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
+"""A spreadsheet's error, such as #REF!, is none."""
 _NUMERIC = re.compile(r"\s*\d[\d.,]*\s*")
 
 
@@ -34,6 +37,8 @@ class Table:
 
     def rows(self, notes: Notes) -> Rows:
         """Each as wide as the header."""
+        if twice := [name for name, count in Counter(self.columns).items() if name and count > 1]:
+            raise self.document.error(self.line, f"the column {twice[0]!r} is there twice")
         width, where_m = len(self.columns), self.columns.index("m")
         for line, cells in split_rows(self.document, self.delimiter, notes, self.line):
             if len(cells) != width:
@@ -74,12 +79,7 @@ def find_table(document: Document) -> Table | None:
                 doubts = (not fits and delimiter == " ", commented and not fits, commented and names[0] != "")
                 found.append((doubts, Table(document, number, delimiter, names)))
             break
-    if not found:
-        return None
-    table = min(found, key=lambda pair: pair[0])[1]
-    if twice := [name for name in table.columns if name and table.columns.count(name) > 1]:
-        raise document.error(table.line, f"the column {twice[0]!r} is there twice")
-    return table
+    return min(found, key=lambda pair: pair[0])[1] if found else None
 
 
 def split_rows(document: Document, delimiter: str, notes: Notes, skip: int = 0) -> Rows:
@@ -89,7 +89,7 @@ def split_rows(document: Document, delimiter: str, notes: Notes, skip: int = 0) 
     def lines() -> Iterator[str]:
         nonlocal starts_row
         for number, line in enumerate(islice(document.lines(), skip, None), skip + 1):
-            if starts_row and "#" in line and line.lstrip().startswith("#"):
+            if starts_row and "#" in line and _COMMENT.match(line):
                 if _is_row(line.lstrip("# \t"), delimiter):
                     notes.count(document.origin, number, "left out: commented out with #")
                 line = "\n"
@@ -114,7 +114,7 @@ def _is_row(line: str, delimiter: str) -> bool:
 
 
 def _has_values(line: str) -> bool:
-    return any(map(str.isalnum, line)) and not line.lstrip().startswith("#")
+    return any(map(str.isalnum, line)) and not _COMMENT.match(line)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:

@@ -74,7 +74,7 @@ def parse_json(text: str, origin: str) -> Any:
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         found: dict[str, Any] = {}
         for key, value in pairs:
-            if found.setdefault(key, value) != value:
+            if found.setdefault(key, value) is not value and found[key] != value:
                 raise InputError(f"{origin}: {key!r} is given twice, with different values")
         return found
 

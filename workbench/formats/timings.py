@@ -11,7 +11,7 @@ from workbench.formats.shape_table import shaped_rows, table_mark
 from workbench.formats.table import Table, find_table
 from workbench.model.errors import InputError
 
-_ACCEPTED = "accepted: a result store, a CSV of CK, AITER or TunableOp, or a table of M, N, K and latency_us or latency_ms"
+_ACCEPTED = "accepted: a result store, a CSV of CK, AITER or TunableOp, or a table of M, N, K and latency_us"
 
 
 def read_measurements(document: Document, notes: Notes) -> Iterator[Measurement]:

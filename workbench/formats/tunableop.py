@@ -3,7 +3,6 @@
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import NamedTuple
 
 from workbench.formats import cells
 from workbench.formats.document import Document
@@ -15,18 +14,16 @@ from workbench.formats.tally import Sizes
 from workbench.model.errors import InputError, one_line
 
 _FIRST_ROW = re.compile(r"""[\s,;"]*(?:Validator|\w+TunableOp_[\w:<>]+)"? *([,;\t|])""", re.IGNORECASE)
-_PARAMETERS = re.compile(r"([ntc]{2})_(\d+)_(\d+)_(\d+)(?:_b_(\d+))?(?:_ld_\d+_\d+_\d+)?((?:_rw|_bias)_\w+)?")
+_PARAMETERS = re.compile(
+    r"([ntc]{2})_(\d++)_(\d++)_(\d++)(?:_b_(\d+))?(?:_ld_\d++_\d++_\d++)?((?:_rw|_bias)_\w+)?"
+)
 _OPERATION = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunableop_(.+)_([ntc]{2})")
 _TYPE = re.compile(r"float[48]_e\dm\d[a-z]*(?:_x2)?|[^_]+")
 _LIBRARIES = {"pt": "PyTorch", "hipblaslt": "hipBLASLt", "rocblas": "rocBLAS"}
 
 
-class Entry(NamedTuple):
-    line: int
-    sizes: Sizes
-    kind: Kind
-    rest: list[str]
-    """The solution and its time, in a file of results."""
+Entry = tuple[int, Sizes, Kind, list[str]]
+"""A line's number, its GEMM, and in a file of results the solution and its time."""
 
 
 def first_row(document: Document) -> tuple[int, str] | None:
@@ -40,6 +37,7 @@ def first_row(document: Document) -> tuple[int, str] | None:
 def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Iterator[Entry]:
     """`validators` is kept up to date on the way, since files from several devices may have been joined."""
     above, delimiter = first_row(document) or (0, ",")
+    started = False
     for line, row in split_rows(document, delimiter, notes, above):
         while not row[0].strip():
             del row[0]
@@ -47,15 +45,18 @@ def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Ite
         if operation == "validator":
             validators[parameters] = "".join(row[2:3]).strip()
             continue
+        if not (started := started or "tunableop" in operation or bool(_PARAMETERS.match(parameters))):
+            continue  # A title.
         try:
-            yield Entry(line, *_gemm(operation, parameters), row[2:])
+            sizes, kind = _gemm(operation, parameters)
         except InputError as error:
             raise document.error(line, error) from None
+        yield line, sizes, kind, row[2:]
 
 
 def measurements(document: Document, notes: Notes) -> Iterator[Measurement]:
     validators: dict[str, str] = {}
-    mark = cells.decimal_mark("".join(entry.rest[1:2]) for entry in entries(document, Notes(), {}))
+    mark = cells.decimal_mark("".join(rest[1:2]) for *_, rest in entries(document, Notes(), {}))
     for line, sizes, kind, rest in entries(document, notes, validators):
         solution, time = (cell.strip() for cell in [*rest, "", ""][:2])
         if not solution:

@@ -25,7 +25,7 @@ _RUN = "uid, started, origin, mode, seed, cells, details, outcome, elapsed_s"
 
 @contextmanager
 def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
-    """A temporary copy, so that a sweep can go on writing to the store, and no two merges lock each other out."""
+    """A temporary copy, so that a sweep can go on writing, and no two merges lock each other out."""
     with closing(sqlite3.connect("")) as copy:
         with closing(Database(path, create=False)) as source, source.transaction(write=False) as sql:
             sql.execute("SELECT count(*) FROM runs").fetchone()  # Takes the lock, within the time limit.

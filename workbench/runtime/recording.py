@@ -1,10 +1,11 @@
-"""Recording the GEMMs that PyTorch runs, at its dispatcher: below autograd and autocast, above the library."""
+"""Recording the GEMMs that PyTorch runs."""
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 from workbench.formats.kinds import BATCHED, EMPTY, GROUPED, Kind, kind_of, type_name, unusable
@@ -36,26 +37,19 @@ def record_gemms() -> Iterator[Problems]:
     When the block ends, the list holds each problem once, with its number of calls as its weight. Its `notes`
     count what was left out, such as batched GEMMs and fused attention.
     """
-    try:
-        from torch.utils._python_dispatch import TorchDispatchMode
-    except ImportError:
-        raise ToolchainError("record_gemms needs PyTorch: pip install torch") from None
+    if find_spec("torch") is None:
+        raise ToolchainError("record_gemms needs PyTorch: pip install torch")
+    from workbench.runtime.watching import Watcher
+
     calls: Counter[tuple[Sizes, Kind]] = Counter()
 
-    class Recorder(TorchDispatchMode):
-        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            kwargs = kwargs or {}
-            with self:  # In inference mode, linear and matmul arrive whole.
-                if (result := operator.decompose(*args, **kwargs)) is not NotImplemented:
-                    return result
-            result = operator(*args, **kwargs)
-            if call := _call(operator, args, kwargs, result):
-                calls[call] += 1
-            return result
+    def count(*seen: Any) -> None:
+        if call := _call(*seen):
+            calls[call] += 1
 
     problems = Problems()
     try:
-        with Recorder():
+        with Watcher(count):
             yield problems
     finally:
         found = _tallied(calls)
@@ -75,7 +69,7 @@ def _tallied(calls: Mapping[tuple[Sizes, Kind], int]) -> Problems:
 
 
 def _call(operator: Any, args: Any, kwargs: Any, result: Any) -> tuple[Sizes, Kind] | None:
-    name = operator.overloadpacket.__name__.removesuffix("_")
+    name = operator.__name__.partition(".")[0].removesuffix("_")
     if operator.namespace != "aten" or name not in _PRODUCTS:
         if "grouped_mm" in name:
             return _NO_SIZES, _unusable(GROUPED)
