@@ -39,7 +39,6 @@ class Rig:
         (folder / "site/only_on_workers.py").write_text(
             "ONE = 1\n\ndef jit(function):\n    return function\n"
         )
-
         (folder / "bare").mkdir()
         (folder / "bare/sitecustomize.py").write_text("import sys; sys.modules['workbench'] = None")
         self.without_workbench = {"PYTHONPATH": str(folder / "bare")}

@@ -17,6 +17,10 @@ from workbench.cli.main import run
 from workbench.engine import dispatcher
 from workbench.engine.cells import Settings
 from workbench.engine.cluster import calls, connection, link
+from workbench.engine.devices import GpuSurvey
+from workbench.families.registry import builtin_family, missing_toolchain
+from workbench.model.architecture import architecture
+from workbench.model.device import Device
 from workbench.results.results import Results
 from workbench.workflows import sites
 from workbench.workflows.execution import Controls, Execution
@@ -44,6 +48,16 @@ KERNEL = """
         while (BOARD / "meet").exists() and not all(any(BOARD.glob(f"ran-{{h}}-*")) for h in "ab"):
             time.sleep(0.02)
         return lambda: np.matmul(operands.a, operands.b.T, out=operands.out)
+"""
+LAPTOP = """
+import sys
+sys.modules.update(dict.fromkeys(["torch", "triton", "cuda", "nvidia", "pynvml"]))
+from workbench.workflows.sweep import choose_target, describe, plan_sweep, sweep
+
+client, db = sys.argv[1:]
+space = dict(pipeline="cooperative", tile_m=128, tile_n=128, split_k=1, cluster_m=1, swap_ab=False)
+print(describe(plan_sweep("512x512x512", space, choose_target(None, None, False, client=client))))
+sweep("512x512x512", space, client=client, db=db, compile_only=True)
 """
 SHAPES = [(m, 32, 32) for m in (8, 16, 24, 32, 40)]
 CELL = ["M", "kernel"]
@@ -161,6 +175,28 @@ def test_a_driver_with_no_compiler_uses_the_workers(rig, write, db, tmp_path, mo
 
     assert run(["doctor", "--scheduler", rig.address]) == 0
     assert capsys.readouterr().out.count("runs fp32 on cpu") == 2
+
+
+def test_a_bare_laptop_plans_for_the_workers_gpu(rig, db):
+    """The worker only claims to have an H100, so the sweep is planned for it and then only compiled."""
+    if missing := missing_toolchain(builtin_family("hopper"), architecture("sm_90")):
+        pytest.skip(missing)
+    rig.staff("a", "b")
+    h100 = Device("gpu", "Stand-in H100", "sm_90", 132, "580", 80 * 2**30, 50 * 2**20, uid="stand-in")
+    claim = "import workbench.engine.devices as d; d.real, d.survey_gpus = d.survey_gpus, lambda: survey"
+    worker = [rig.addresses()["b"]]
+    rig.client.run(exec, claim, {"survey": GpuSurvey((h100,))}, workers=worker)
+    try:
+        done = subprocess.run([sys.executable, "-c", LAPTOP, rig.address, db], capture_output=True, text=True)
+    finally:
+        rig.client.run(
+            exec, "import workbench.engine.devices as d; d.survey_gpus = d.real", {}, workers=worker
+        )
+
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == f"hopper: 1 kernels x 1 problems on {h100}, through {rig.address}\n"
+    (row,) = workbench.open_results(db).df.itertuples()
+    assert (row.status, row.arch, row.compiler.split()[0]) == ("compiled", "sm_90", "NVRTC")
 
 
 def test_cancel_keeps_the_rows_and_ends_a_hung_kernel(rig, kernel, board, db):
