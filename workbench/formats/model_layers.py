@@ -61,7 +61,7 @@ class Model:
         yield from self._latent_attention() if self.config.get("kv_lora_rank") else self._attention()
         sparse = self._sparse_depth()
         if sparse < self.depth:
-            width = self.size("intermediate_size_mlp", "intermediate_size", "ffn_dim")
+            width = self.size("intermediate_size_mlp", default=0) or self.size("intermediate_size", "ffn_dim")
             yield from self._mlp("", width, "intermediate_size", self.depth - sparse)
         if sparse:
             yield Layer("router", self.experts, self.hidden, sparse, quantized=False)

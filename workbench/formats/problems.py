@@ -71,7 +71,7 @@ def load_problems(
         reader.tally.notes.say("tp and m", "unused, since no source is a model's config")
     if not (problems := reader.tally.problems()):
         named = ", ".join(map(str, source)) if isinstance(source, list) else source
-        what = f"no problems in {one_line(named, 200) or 'the empty text'}"
+        what = f"no problems in {one_line(str(named)[:1000], 200) or 'the empty text'}"
         raise InputError("; ".join([what, *problems.notes[:3]]))
     warn_of(problems.notes)
     return problems
@@ -132,9 +132,12 @@ class _Reader:
             return
         is_json = _JSON.match(document.data)
         table = None if is_json and document.data.rstrip().endswith((b"}", b"]")) else find_table(document)
-        # A table's cells may quote a log, and a log may hold a benchmark's table: the first to start decides.
-        searched = "".join(document.head()[: table.line]).encode() if table else document.data
-        if logs := [log for log in _LOGS if log.sign.search(searched)]:
+        logs = [log for log in _LOGS if log.sign.search(document.data)]
+        if logs and table and table.has_rows:
+            # A table's cells may quote a log, and a log may hold a table: the first to start decides.
+            start = "".join(document.head()[: table.line]).encode()
+            logs = logs if any(log.sign.search(start) for log in logs) else []
+        if logs:
             read_log(document, logs, tally)
         elif table:
             read_table(table, tally)

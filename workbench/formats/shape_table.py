@@ -1,6 +1,7 @@
 """The problem in each row of a table: a plain one, or one of AITER's."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from operator import itemgetter
@@ -27,6 +28,7 @@ _ROW_MAJOR = (
 def read_table(table: Table, tally: Tally) -> None:
     origin = table.document.origin
     weight_at, name_at = (table.columns.index(c) if c in table.columns else None for c in ("weight", "name"))
+    counts = "weight" not in table.document.head()[table.line - 1].lower()
     mark = cache(lambda: table_mark(table, "weight"))  # It takes a pass, and plain counts do not need it.
     for line, row, sizes, kind in shaped_rows(table, tally.notes):
         text = "1" if weight_at is None else row[weight_at]
@@ -37,7 +39,7 @@ def read_table(table: Table, tally: Tally) -> None:
                 tally.notes.count(origin, line, "without a count, given the weight 1")
             decimal_mark = mark()
             try:
-                weight = weight_of(text, decimal_mark)
+                weight = weight_of(text, decimal_mark, counts)
             except InputError as error:
                 raise table.document.error(line, error) from None
         tally.add(
@@ -123,9 +125,12 @@ def table_mark(table: Table, column: str) -> str | None:
     )
 
 
-def weight_of(text: str, mark: str | None) -> float:
+def weight_of(text: str, mark: str | None, counts: bool = False) -> float:
+    """In a column that `counts` calls, 1,200 is thousands unless the table shows a decimal comma."""
     if text.strip().lower() in cells.BLANKS:
         return 1.0
+    if counts and mark is None and re.fullmatch(r"\s*[1-9]\d{0,2}[.,]\d{3}\s*", text):
+        return cells.whole_number(text.strip(), "count")
     if not 0 <= (weight := cells.number(text, "weight", mark)) < math.inf:
         raise InputError(f"weight must be a number of 0 or more, not {one_line(text, 40)!r}")
     return weight

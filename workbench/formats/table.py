@@ -21,7 +21,7 @@ _TOTALS = frozenset(
     for spelled in (word, word.upper(), word.title(), word.capitalize())
     for colon in ("", ":")
 )
-_RULE = re.compile(r"[\s|:+=]*-{3,}[-\s|:+=]*|\s*={3,}[\s=]*")
+_RULE = re.compile(r"[\s|:+=]*+---[-\s|:+=]*+|\s*+===[\s=]*+")
 _COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
 """A spreadsheet's error, such as #REF!, is none."""
 _NUMERIC = re.compile(r"\s*\d[\d.,]*\s*")
@@ -34,12 +34,15 @@ class Table:
     """The header's."""
     delimiter: str
     columns: list[str]
+    has_rows: bool
+    """Whether numbers follow the header, which may otherwise be a sentence that names M, N and K."""
 
     def rows(self, notes: Notes) -> Rows:
         """Each as wide as the header."""
         if twice := [name for name, count in Counter(self.columns).items() if name and count > 1]:
             raise self.document.error(self.line, f"the column {twice[0]!r} is there twice")
         width, where_m = len(self.columns), self.columns.index("m")
+        labels = 1 + max(where_m, self.columns.index("name") if "name" in self.columns else 0)
         for line, cells in split_rows(self.document, self.delimiter, notes, self.line):
             if len(cells) != width:
                 if "".join(cells[width:]).strip():
@@ -47,7 +50,7 @@ class Table:
                 cells = (cells + [""] * width)[:width]
             if not cells[where_m].isdecimal() and self._is_header(line, cells):
                 continue
-            if not _TOTALS.isdisjoint(cells[: where_m + 1]):
+            if not _TOTALS.isdisjoint(cells[:labels]):
                 raise self.document.error(
                     line, "this looks like a row of totals, not a GEMM; remove it, or give it another name"
                 )
@@ -77,7 +80,7 @@ def find_table(document: Document) -> Table | None:
             fits = sum(bool(_NUMERIC.fullmatch(cell)) for cell in cells) >= 3
             if fits or not (commented or (delimiter == " " and below and len(cells) != len(names))):
                 doubts = (not fits and delimiter == " ", commented and not fits, commented and names[0] != "")
-                found.append((doubts, Table(document, number, delimiter, names)))
+                found.append((doubts, Table(document, number, delimiter, names, fits)))
             break
     return min(found, key=lambda pair: pair[0])[1] if found else None
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from workbench.formats import cells
-from workbench.formats.measurement import Measurement, Record
+from workbench.formats.measurement import Measurement, Record, judged
 from workbench.formats.shape_table import KIND_COLUMNS
 from workbench.formats.text import parse_json
 from workbench.model.config import KnobValue
@@ -26,8 +26,10 @@ _NOT_KNOBS = {
     *KIND_COLUMNS,
     *UNITS_US,
     *("", "unnamed_0", "gfx", "cu_num", "kernel_name", "gflops", "tflop_s", "gb_s", "bw"),
-    *("hipblaslt_gflops", "hipblaslt_gb_s", "lda", "ldb", "ldc", "ldd"),
+    *("hipblaslt_gflops", "hipblaslt_gb_s", "lda", "ldb", "ldc", "ldd", "verified"),
 }
+_MAYBE_KNOBS = ("config", "threads", "occupancy", "flags", "cache")
+"""Our results use these names, but in another table they may be all that tells two kernels apart."""
 _STATUSES = {status.value: status for status in Status}
 _STATUSES |= dict.fromkeys(["pass", "passed", "success", "verify", "verified"], Status.OK)
 _STATUSES |= dict.fromkeys(["fail", "error"], Status.FAILED)
@@ -43,8 +45,8 @@ def measurement(record: Record, column: str) -> Measurement:
     if (knobs := _config(record)) is None:
         given = [name for name in record.texts if name not in _NOT_KNOBS and record.text(name)]
         knobs = {} if family == BASELINE else {name: record.knob(name) for name in given}
-        if record.text("config") and family != BASELINE:  # A column of the user's own, under a name of ours.
-            knobs["configuration"] = record.knob("config")
+        if family != BASELINE:
+            knobs |= {f"own_{name}": record.knob(name) for name in _MAYBE_KNOBS if record.text(name)}
         named = {"solution": kernel} if kernel and family != BASELINE else {}
         kernel = kernel or "_".join(f"{knob}={knobs[knob]}" for knob in sorted(knobs))
         knobs = named | knobs
@@ -66,6 +68,10 @@ def _reading(record: Record, column: str) -> Reading:
         raise unknown("status", one_line(record.text("status"), 40), Status)
     if (status := _STATUSES[word]) is Status.OK:
         reading = record.timed(column, UNITS_US[column])
+        if (text := record.text("verified")).lower() not in cells.BLANKS and not cells.truth(
+            text, "verified"
+        ):
+            reading = judged(reading, Status.MISMATCH, "the source could not verify it")
     else:
         reading = Reading(status, record.text("reason"))
     return replace(

@@ -1,0 +1,107 @@
+import json
+
+import pytest
+
+from workbench import InputError, Problem, load_problems
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.formats.notes.FileWarning")
+
+LLAMA_70B = {
+    **{"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8},
+    **{"num_hidden_layers": 80, "vocab_size": 128256, "torch_dtype": "bfloat16"},
+}
+LATENT = {
+    **{"hidden_size": 1000, "intermediate_size": 600, "num_attention_heads": 8, "num_hidden_layers": 5},
+    **{
+        "q_lora_rank": 300,
+        "kv_lora_rank": 100,
+        "qk_nope_head_dim": 32,
+        "qk_rope_head_dim": 16,
+        "v_head_dim": 20,
+    },
+    **{"n_routed_experts": 64, "moe_intermediate_size": 140, "n_shared_experts": 2, "num_experts_per_tok": 6},
+    "first_k_dense_replace": 1,
+}
+
+
+def layers(config, **options):
+    return {p.name: (p.N, p.K, p.weight) for p in load_problems(json.dumps(config), m=1, **options)}
+
+
+@pytest.mark.parametrize(
+    "config", [LLAMA_70B, {"text_config": LLAMA_70B, "vision_config": {"hidden_size": 9}}]
+)
+def test_a_dense_model(config):
+    assert layers(config, tp=8) == {
+        "qkv": (1280, 8192, 80),
+        "o": (8192, 1024, 80),
+        "gate_up": (7168, 8192, 80),
+        "down": (8192, 3584, 80),
+        "lm_head": (16032, 8192, 1),
+    }
+
+
+def test_heads():
+    assert layers(LLAMA_70B, tp=16)["qkv"][0] == (4 + 2) * 128  # Each rank has a copy of one KV head.
+    assert layers(LLAMA_70B | {"head_dim": 64})["o"][1] == 64 * 64
+    assert layers(LLAMA_70B | {"num_key_value_heads": None})["qkv"][0] == 3 * 8192
+    assert layers(LLAMA_70B | {"model_type": "gpt_neox"})["up"][0] == 28672
+    assert load_problems(LLAMA_70B | {"model_type": "qwen2"})[0].d_operands == ("bias",)
+
+
+def test_latent_attention_and_experts():
+    assert layers(LATENT, tp=2) == {
+        **{"q_a": (300, 1000, 5), "kv_a": (116, 1000, 5), "q_a_kv_a": (416, 1000, 5), "q_b": (192, 300, 5)},
+        **{"kv_b": (208, 100, 5), "o": (1000, 80, 5), "gate_up": (600, 1000, 1), "down": (1000, 300, 1)},
+        **{"router": (64, 1000, 4), "expert_gate_up": (140, 1000, 24), "expert_down": (1000, 70, 24)},
+        **{"shared_gate_up": (280, 1000, 4), "shared_down": (1000, 140, 4)},
+    }
+    assert layers(LATENT | {"q_lora_rank": None})["q"] == (8 * 48, 1000, 5)
+    assert "grouped GEMMs" in load_problems(LATENT).notes[0]
+
+
+def compressed(**weights):
+    group = {"weights": weights, "input_activations": weights}
+    return {"quant_method": "compressed-tensors", "config_groups": {"group_0": group}}
+
+
+@pytest.mark.parametrize(
+    ("quantization", "dtype"),
+    [
+        ({"quant_method": "fp8"}, "fp8"),
+        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8_block"),
+        (compressed(type="int", num_bits=8, strategy="channel"), "int8"),
+        (compressed(type="float", num_bits=8, strategy="block", block_structure=[128, 128]), "fp8_block"),
+        (compressed(type="float", num_bits=4, group_size=32), "mxfp4"),
+        (compressed(type="float", num_bits=4, group_size=16), "bf16"),
+        ({"quant_method": "awq", "bits": 4}, "bf16"),
+    ],
+)
+def test_quantisation_gives_the_datatype_but_not_the_heads(quantization, dtype):
+    problems = load_problems(LLAMA_70B | {"quantization_config": quantization}, m=1)
+    assert [problem.dtype for problem in problems] == [dtype] * 4 + ["bf16"]
+    assert bool(problems.notes) == (dtype == "bf16")
+
+
+def test_token_counts():
+    assert len(load_problems(LLAMA_70B)) == 18 * 5
+    for m in ("16, 3,16", [16, 3], iter([16, 3])):
+        assert load_problems(LLAMA_70B, m=m)[:2] == [Problem(each, 10240, 8192, "bf16") for each in (16, 3)]
+    assert "unused" in load_problems("1x2x3", tp=2).notes[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "message"),
+    [
+        ({}, {"tp": 3}, "config.json: tp=3 does not divide num_attention_heads, which is 64"),
+        ({"num_key_value_heads": 6}, {"tp": 4}, "does not divide num_key_value_heads"),
+        ({}, {"tp": 0}, "tp must be a whole number from 1"),
+        ({}, {"m": "1,x"}, "m must be a whole number"),
+        ({}, {"m": "4,096"}, "seems to mark thousands"),
+        ({"intermediate_size": None}, {}, "needs intermediate_size$"),
+        ({"hidden_size": [1]}, {}, "hidden_size must be a whole number"),
+    ],
+)
+def test_bad_configs(write, changes, options, message):
+    with pytest.raises(InputError, match=message):
+        load_problems(write("config.json", json.dumps(LLAMA_70B | changes)), **options)

@@ -1,0 +1,199 @@
+import io
+
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import workbench
+from workbench import InputError, import_results, open_results
+from workbench.cli.main import run
+from workbench.families.registry import builtin_family
+from workbench.model.architecture import architecture
+
+pytestmark = pytest.mark.filterwarnings("ignore::workbench.formats.notes.FileWarning")
+
+AITER = """gfx,cu_num,M,N,K,q_dtype_w,kernelId,splitK,us,kernelName,tflops,bw,errRatio
+gfx942,80,16,512,256,torch.int8,1,0,9.5,a8w8_rowwise_256x16x64x512_16x16_v3,1,1,0.05
+gfx942,80,16,512,256,torch.int8,1,2,4.0,a8w8_rowwise_256x16x64x512_16x16_v3,1,1,0.0501
+gfx942,80,16,512,256,torch.int8,2,0,0,placeholder,0,0,0
+gfx942,80,16,512,256,torch.int8,3,0,-1,unsupported,0,0,0
+gfx942,80,16,512,256,torch.int8,4,0,inf,faulty,0,0,0
+gfx942,304,16,512,256,torch.float8_e4m3fnuz,5,0,3.25,a8w8_blockscale_1x128x128_256x32x64x128_16x16,1,1,0
+"""
+TUNABLEOP = """Validator,PT_VERSION,2.9.0
+Validator,GCN_ARCH_NAME,gfx942:sramecc+:xnack-
+GemmTunableOp_Half_TN,tn_32000_64_8192,Gemm_Hipblaslt_7,0.182
+GemmStridedBatchedTunableOp_float_TN,tn_50_50_64_B_12_ld_768_768_50,Gemm_Rocblas_-5,0.04
+GemmAndBiasTunableOp_float_NN,nn_1_2_3
+"""
+MX = "mx_gemm_fp4_rcr_comp_async_cshuffle_intrawave_False_True_False_False_{}x128x256_4x2x1_16x16x128"
+CK = f"""kernel,problem_idx,M,N,K,device,latency_ms,tflops,non_zero,max_rel,verified
+{MX.format(128)},0,512,512,512,0,0.05,1,262144,0.001,True
+{MX.format(256)},0,512,512,512,1,0.01,1,262144,0.5,False
+{MX.format(384)},0,512,512,512,1,0.01,1,0,,
+{MX.format(512)},0,512,512,512,0,0.06,1,True,,
+{MX.format(640)},0,512,512,512,0,0.01,1,True,nan,
+"""
+
+
+def imported(source, db, **options):
+    import_results(source, db, **options)
+    return open_results(db)
+
+
+def test_aiter_placeholders_and_wrong_rows_never_win(db):
+    results = imported(AITER, db)
+    best = results.best()[["device", "dtype", "latency_us", "tile_m", "tile_n", "tile_k", "origin"]]
+    assert sorted(best.to_numpy().tolist()) == [
+        ["gfx942-304cu", "fp8_block", 3.25, 32, 64, 128, "imported"],
+        ["gfx942-80cu", "int8", 9.5, 16, 64, 512, "imported"],
+    ]
+    assert results.df["status"].value_counts().to_dict() == {
+        "ok": 2,
+        "skipped": 2,
+        "mismatch": 1,
+        "failed": 1,
+    }
+
+
+def test_an_output_type_that_we_lack_stays_as_a_knob(db):
+    done = import_results(
+        "cu_num,M,N,K,dtype,outdtype,us\n80,1,2,3,torch.bfloat16,torch.float32,5", db, arch="gfx942"
+    )
+    assert "writes fp32" in done.notes[0]
+    assert open_results(db).df[["device", "writes"]].to_numpy().tolist() == [["gfx942-80cu", "fp32"]]
+
+
+@pytest.mark.parametrize("text", [TUNABLEOP, TUNABLEOP.replace(",", ";").replace(";0.", ";0,")])
+def test_tunableop(db, text):
+    done = import_results(text, db, device="MI300X", cu_count=304)
+    (row,) = open_results(db).df.itertuples()
+    assert (row.M, row.N, row.dtype, row.latency_us) == (64, 32000, "fp16", 182)
+    assert (row.device, row.arch, row.cu_count, row.compiler) == ("MI300X", "gfx942", 304, "PyTorch 2.9.0")
+    assert [note.split("left out: ")[1][:7] for note in done.notes] == ["batched", "not tun"]
+
+
+def test_cks_names_give_the_familys_own_configs(db):
+    done = import_results(CK, db, arch="gfx950")
+    rows = open_results(db).df.sort_values("tile_m")
+    assert rows["status"].tolist() == ["ok", "mismatch", "zero", "ok", "mismatch"]
+    assert any("1 row taken as ok, though the driver did not verify" in note for note in done.notes)
+    first, family = rows.iloc[0], builtin_family("ck_tile_mx")
+    config = {knob.name: first[knob.name] for knob in family.knobs(architecture("gfx950"), "mxfp4")}
+    assert family.kernel_name(config, workbench.Problem(1, 1, 1, first["dtype"]).signature) == MX.format(128)
+    assert (first["family"], first["device"], first["latency_us"]) == (family.name, "gfx950", 50)
+
+
+def test_a_plain_table_has_knobs_and_its_repeats_are_samples(db):
+    frame = pd.DataFrame(
+        [
+            (64, "a", 3, "ok"),
+            (64, "a", 1, "OK"),
+            (64, "a", 2, "pass"),
+            (32, "b", 1, "ok"),
+            (32, "b", 1, "mismatch"),
+        ],
+        columns=["Tile M", "kernel", "Latency (ms)", "status"],
+    ).assign(M=8, N=8, K=8, TFLOPS=1)
+    done = import_results(frame, db)
+    (best,) = open_results(db).best().itertuples()
+    assert (best.kernel, best.tile_m, best.latency_us, best.samples) == ("a", 64, 2000, 3)
+    assert (best.device, best.dtype, best.mode) == ("unknown", "bf16", "unknown")
+    assert all(any(word in note for note in done.notes) for word in ("datatype", "device", "median"))
+
+
+def test_columns_that_we_use_too_still_tell_kernels_apart(db):
+    rows = imported("M,N,K,threads,verified,time_us\n1,2,3,64,yes,5\n1,2,3,128,yes,6\n1,2,3,256,no,1", db).df
+    assert rows[["own_threads", "status"]].to_numpy().tolist() == [[64, "ok"], [128, "ok"], [256, "mismatch"]]
+
+
+def test_a_policy_fits_and_scores_on_imported_rows(db):
+    rows = [
+        {"M": m, "N": n, "K": 64, "tile_m": tile, "latency_us": 10 + abs(tile - m)}
+        for m in (16, 128)
+        for n in range(64, 448, 64)
+        for tile in (16, 128)
+    ]
+    results = imported(pd.DataFrame(rows), db, arch="gfx942", dtype="fp16")
+    assert workbench.plots.heatmap(results, x="M", y="tile_m", value="latency_us").data[1].z[0] == [10, 122]
+    policy = workbench.fit_policy(results, "table")
+    assert policy.picks("16x128x64,128x128x64")["kernel"].tolist() == ["tile_m=16", "tile_m=128"]
+    assert "100.0%" in str(workbench.score_policies(policy, results))
+
+
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(
+    st.permutations(AITER.splitlines()[1:]),
+    st.sampled_from(["utf-8-sig", "utf-16"]),
+    st.sampled_from([{}, {44: "\t"}, {44: ";", 46: ","}]),
+    st.sampled_from([str.lower, str.upper]),
+)
+def test_the_same_results_saved_another_way_add_nothing(tmp_path_factory, rows, encoding, marks, case):
+    folder = tmp_path_factory.getbasetemp()
+    import_results(AITER, folder / "again.db")
+    text = "\r\n".join(["Tuned on Monday", case(AITER.splitlines()[0]), "", *rows]).replace("torch.", "")
+    (folder / "again").write_bytes(text.translate(marks).encode(encoding))
+    done = import_results(folder / "again", folder / "again.db")
+    assert (done.added, done.known) == (0, 6)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("M,N,K,latency_us\n1,2,3,fast", "bad.csv, line 2: latency_us must be a number, not 'fast'"),
+        ("M;N;K;latency_us\n1;2;3;1,234", "line 2: latency_us is '1,234', where the comma may or may not"),
+        ("M,N,K,latency_us,status\n1,2,3,4,fine", "line 2: unknown status 'fine'"),
+        ("M,N,K,latency\n1,2,3,4", "line 1: no column holds a time with its unit"),
+        ("GemmTunableOp_Half_TN,tn_1_2_3,Default,0,182", "line 1: the time is split in two"),
+        ("GemmTunableOp_Half_TN,tn_1_2_3", "no results in .*not tuned"),
+        ('{"1": {"BLOCK_SIZE_M": 64}}', "give it as a policy"),
+        ("", "holds no results"),
+    ],
+)
+def test_one_bad_file_imports_nothing(db, write, text, message):
+    with pytest.raises(InputError, match=message):
+        import_results([AITER, write("bad.csv", text)], db)
+    assert not db.exists()
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.parquet"])
+def test_our_own_files_come_back_whole(db, tmp_path, name):
+    plain = (
+        "M,N,K,kernel,latency_us,noise,samples,unroll\n"
+        "1,2,3,=cmd();DROP TABLE runs,5,0.25,9,auto\n1,2,3,b,6,,,4"
+    )
+    before = imported([AITER, CK, TUNABLEOP, plain], db).df
+    assert run(["results", "--db", str(db), "-o", str(tmp_path / name)]) == 0
+    after = imported(tmp_path / name, tmp_path / "other.db").df
+    same = [column for column in before if column not in ("time", "run", "last_run")]
+    ordered = (rows[same].sort_values(["kernel", "device"], ignore_index=True) for rows in (before, after))
+    pd.testing.assert_frame_equal(*ordered)
+    assert "=cmd();DROP TABLE runs" in after["kernel"].tolist()
+    assert name.endswith("parquet") or ",'=cmd()" in (tmp_path / name).read_text()
+
+
+def test_the_commands(db, write, capfd):
+    assert run(["import", str(write("ck.csv", CK)), "--db", str(db), "--arch", "gfx950"]) == 0
+    out, err = capfd.readouterr()
+    assert (out, err.splitlines()[-1]) == ("", f"Added 5 readings to {db}")
+    assert run(["results", "--db", str(db), "--format", "ck"]) == 0
+    out = capfd.readouterr().out
+    assert out.splitlines()[0] == CK.splitlines()[0]
+    rows = pd.read_csv(io.StringIO(out)).sort_values("kernel")
+    assert rows["latency_ms"].fillna(0).tolist() == [0.05, 0, 0, 0.06, 0]
+    assert rows["verified"].fillna("").tolist() == [True, False, False, "", False]
+    assert run(["results", "--db", str(db), "--best", "--run", "last"]) == 0
+    assert pd.read_csv(io.StringIO(capfd.readouterr().out))["tile_m"].tolist() == [128]
+    config = write("config.json", '{"hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 96}')
+    assert run(["shapes", str(config), "--tp", "2", "--m", "1,5"]) == 0
+    assert [line[:7] for line in capfd.readouterr().out.splitlines()[1:3]] == ["1,96,64", "5,96,64"]
+
+    for arguments in (
+        ["results", "-o", str(db)],
+        ["results", "--format", "parquet"],
+        ["import", "absent.csv"],
+    ):
+        assert run([*arguments, "--db", str(db)]) == 2
+        assert len(capfd.readouterr().err.splitlines()) == 1
+    assert len(open_results(db)) == 5
