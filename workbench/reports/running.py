@@ -16,12 +16,11 @@ from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from nbclient.exceptions import DeadKernelError
 
-from workbench.model import errors
-from workbench.model.errors import one_line
+from workbench.model.errors import WorkbenchError, one_line
 from workbench.reports.findings import MIME_TYPE, Check, Findings
 
 _WIDGET_STATE = "application/vnd.jupyter.widget-state+json"
-_REFUSALS = {kind.__name__ for kind in (errors.WorkbenchError, *errors.WorkbenchError.__subclasses__())}
+_REFUSALS = {WorkbenchError.__name__, *(kind.__name__ for kind in WorkbenchError.__subclasses__())}
 _IN_A_THREAD = re.compile(r"^Exception in thread .*:\n(?:Traceback.*\n| .*\n)*(.*)", re.MULTILINE)
 _START_TIMEOUT_S = 300
 
