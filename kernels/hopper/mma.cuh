@@ -3,8 +3,22 @@
 #include "ring.cuh"
 #include "wgmma.cuh"
 
-// Part `part` of a stage's K is 32 bytes of each line. X's descriptor also moves down by bands.
-__device__ inline int offset_of(int part, int band = 0) { return (part / 4 * kSliceBytes + part % 4 * 32 + band * 64 * 128) / 16; }
+// The operands of each wgmma in one stage. A part is a quarter of a slice's K.
+struct Stage {
+  u64 first_x, first_y;
+
+  __device__ Stage(Cursor cursor, int first_row)
+      : first_x(describe<kTransposedX>(cursor.address() + first_row * 128)),
+        first_y(describe<kTransposedY>(cursor.address() + kRows * 128)) {}
+
+  __device__ u64 x(int part, int band) const { return first_x + (offset(part, kTransposedX) + band * kSquareBytes) / 16; }
+  __device__ u64 y(int part) const { return first_y + offset(part, kTransposedY) / 16; }
+
+ private:
+  __device__ static int offset(int part, bool transposed) {
+    return part / 4 * kSliceBytes + part % 4 * (transposed ? kSquareBytes : 128) / 4;
+  }
+};
 
 __device__ inline void clear(Accumulators& acc) {
 #pragma unroll
@@ -25,12 +39,12 @@ __device__ inline void multiply_through(Accumulators& acc, Cursor& cursor, int f
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, cursor.advance()) {
     mbarrier_wait(full_barrier(cursor.stage), cursor.phase);
-    const u64 x = describe(cursor.address() + first_row * 128), y = describe(cursor.address() + kRows * 128);
+    const Stage stage(cursor, first_row);
     wgmma_begin();
 #pragma unroll
     for (int part = 0; part < 4 * kSlices; ++part)
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) wgmma(acc[band], x + offset_of(part, band), y + offset_of(part), step || part);
+      for (int band = 0; band < kBands; ++band) wgmma(acc[band], stage.x(part, band), stage.y(part), step || part);
     wgmma_commit();
     // Only the step before is waited for, so the tensor cores always have the next one queued.
     wgmma_wait<1>();
@@ -52,7 +66,7 @@ __device__ inline void multiply_promoting(Accumulators& acc, Cursor& cursor, int
 #pragma unroll 1
   for (int step = 0; step < steps; ++step, cursor.advance()) {
     mbarrier_wait(full_barrier(cursor.stage), cursor.phase);
-    const u64 x = describe(cursor.address() + first_row * 128), y = describe(cursor.address() + kRows * 128);
+    const Stage stage(cursor, first_row);
 #pragma unroll
     for (int piece = 0; piece < kSlices * kBands; ++piece) {
       const int first_part = piece / kBands * 4, band = piece % kBands;
@@ -60,7 +74,7 @@ __device__ inline void multiply_promoting(Accumulators& acc, Cursor& cursor, int
       wgmma_begin();
 #pragma unroll
       for (int part = first_part; part < first_part + 4; ++part)
-        wgmma(sums, x + offset_of(part, band), y + offset_of(part), part > first_part);
+        wgmma(sums, stage.x(part, band), stage.y(part), part > first_part);
       wgmma_commit();
       wgmma_wait<0>();
       pin(sums);

@@ -5,6 +5,7 @@
 // stage in all of them.
 #pragma once
 #include "kernel.cuh"
+#include "wgmma.cuh"
 
 struct Cursor {
   int stage = 0;
@@ -59,8 +60,8 @@ struct Producer {
       for (int slice = 0; slice < kSlices; ++slice) {
         const Shared x = cursor.address() + slice * kSliceBytes;
         const int k = (step * kSlices + slice) * kSliceK;
-        load_share<kRows, kClusterCols, kClusterRows>(x, p.x, k, tile.row, place.col);
-        load_share<kCols, kClusterRows, 1>(x + kRows * 128, p.y, k, tile.col, place.row);
+        load_slice<kRows, kTransposedX, kClusterCols, kClusterRows>(x, p.x, k, tile.row, place.col);
+        load_slice<kCols, kTransposedY, kClusterRows, 1>(x + kRows * 128, p.y, k, tile.col, place.row);
       }
       cursor.advance();
     }
@@ -74,16 +75,28 @@ struct Producer {
   }
 
  private:
+  // A swizzled box is at most 128 bytes wide, so a transposed operand takes a box for each square.
+  template <int kExtent, bool kTransposed, int kSharers, int kRankStride>
+  __device__ void load_slice(Shared to, const TensorMap& map, int k, int first, int share) {
+    if constexpr (kTransposed) {
+#pragma unroll
+      for (int square = 0; square < kExtent / 64; ++square)
+        load_share<64, kSharers, kRankStride>(to + square * kSquareBytes, map, first + 64 * square, k, share);
+    } else {
+      load_share<kExtent, kSharers, kRankStride>(to, map, k, first, share);
+    }
+  }
+
   // kSharers CTAs, kRankStride apart, need the same kLines. Each fetches its share for all of them.
   template <int kLines, int kSharers, int kRankStride>
-  __device__ void load_share(Shared to, const TensorMap& map, int k, int first_line, int share) {
+  __device__ void load_share(Shared to, const TensorMap& map, int inner, int first_line, int share) {
     if constexpr (kSharers == 1) {
-      tma_load(to, map, k, first_line, full_barrier(cursor.stage));
+      tma_load(to, map, inner, first_line, full_barrier(cursor.stage));
     } else {
       u32 ranks = 0;
       for (int i = 0; i < kSharers; ++i) ranks |= 1u << (place.rank + (i - share) * kRankStride);
       const int line = share * (kLines / kSharers);
-      tma_multicast(to + line * 128, map, k, first_line + line, full_barrier(cursor.stage), ranks);
+      tma_multicast(to + line * 128, map, inner, first_line + line, full_barrier(cursor.stage), ranks);
     }
   }
 };

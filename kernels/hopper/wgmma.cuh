@@ -2,10 +2,15 @@
 #pragma once
 #include "ptx.cuh"
 
-// Describes lines of 128 bytes of K in the 128-byte swizzle, as TMA wrote them. Adding n moves it 16n bytes.
+// A slice of an operand is a run of squares: 64 lines of 128 bytes in the 128-byte swizzle, as TMA wrote them.
+// A line is one row's K. Transposed, it is one k of 64 rows.
+constexpr int kSquareBytes = 64 * 128;
+
+// Adding n to a descriptor moves it 16n bytes.
+template <bool kTransposed = false>
 __device__ inline u64 describe(Shared address) {
-  constexpr u64 kLeadingOffset = 1;        // Unused when swizzled.
-  constexpr u64 kGroupStride = 1024 / 16;  // From one group of 8 lines to the next.
+  constexpr u64 kLeadingOffset = kTransposed ? kSquareBytes / 16 : 1;  // To the next 64 rows; else unused.
+  constexpr u64 kGroupStride = 1024 / 16;                              // To the next group of 8 lines.
   constexpr u64 kSwizzle128 = 1;
   return (address & 0x3FFFF) >> 4 | kLeadingOffset << 16 | kGroupStride << 32 | kSwizzle128 << 62;
 }

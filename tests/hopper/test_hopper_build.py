@@ -122,6 +122,29 @@ def test_shape_constraints(shape, knobs, reason):
     assert [text.partition(":")[0] for text in broken if text] == ([reason] if reason else [])
 
 
+@pytest.mark.parametrize(
+    ("layout", "swap_ab", "flags", "aligned"),
+    [
+        ("rrr", False, "B", "KN"),
+        ("rrr", True, "A", "KN"),
+        ("crr", False, "AB", "MN"),
+        ("ccr", False, "A", "KMN"),
+    ],
+)
+def test_other_layouts_are_transposed_by_wgmma(build, layout, swap_ab, flags, aligned):
+    config, signature = Config(BASE, swap_ab=swap_ab), Problem(8, 8, 8, "bf16", layout).signature
+    assert set(re.findall(r"\.tnsp([AB])", FAMILY.disassemble(build(config, signature)))) == set(flags)
+    rules = FAMILY.constraints(config, ARCH, signature)
+    assert "".join(rule.dim for rule in rules if rule.multiple_of == 8) == aligned
+
+
+def test_what_a_transposed_input_rules_out():
+    rrr = Problem(8, 8, 8, "bf16", "rrr").signature
+    assert "tile_n in steps of 64" in FAMILY.reject(Config(BASE, tile_n=160), ARCH, rrr)
+    assert FAMILY.reject(Config(BASE, tile_m=160, swap_ab=True), ARCH, rrr) is None
+    assert "only in layout rcr" in FAMILY.reject_signature(ARCH, Problem(8, 8, 8, "fp8", "rrr").signature)
+
+
 def test_every_kernel_has_a_name_of_its_own():
     space = load_space({"raster": ["m", "n"], "epilogue": ["direct", "overlap"], "stages": ["auto", 4]})
     legal = [config for config, reason in expand(FAMILY, space, ARCH, BF16) if reason is None]

@@ -69,8 +69,8 @@ def run(tmp_path, monkeypatch, tool):
     pytest.importorskip("cuda.bindings", reason="cuda-bindings is not installed")
     from workbench.families.hopper import launch
 
-    def run(dtype, shapes, knobs, d_operands=(), planted=("", "")):
-        problems = [Problem(*shape, dtype, d_operands=d_operands) for shape in shapes]
+    def run(dtype, shapes, knobs, d_operands=(), layout="rcr", planted=("", "")):
+        problems = [Problem(*shape, dtype, layout, d_operands=d_operands) for shape in shapes]
         signature = problems[0].signature
         config = Config({knob.name: knob.default[0] for knob in FAMILY.knobs(ARCH, dtype)}, **knobs)
         assert FAMILY.reject(config, ARCH, signature) is None
@@ -124,6 +124,10 @@ CASES = {
     "splitk_skinny": ("int8", DEEP, tile("splitk", 8, 64, swap_ab=True, split_k=4, stages=2), D_OPERANDS),
     "promoted": ("fp8", WIDE[1:], tile("cooperative", 256, 56, tile_k=256, stages=2), D_OPERANDS),
     "unsplit": ("bf16", DEEP, tile("splitk", 64, 32, tile_k=128)),
+    "rrr": ("bf16", WIDE[1:], tile("cooperative", 128, 128, cluster_m=2, stages=3), (), "rrr"),
+    "rrr_swapped": ("fp16", DEEP, tile("splitk", 24, 256, swap_ab=True, split_k=2, tile_k=128), (), "rrr"),
+    "crr": ("bf16", [(136, 200, 77)], tile("pingpong", 128, 64, cluster_n=2, stages=2), (), "crr"),
+    "ccr_swapped": ("bf16", [(136, 72, 88)], tile("cooperative", 128, 64, swap_ab=True), (), "ccr"),
     "converted": ("mxfp4", DEEP, tile("cooperative", 64, 64)),
     "preshuffled": (
         "mxfp4",

@@ -60,6 +60,24 @@ def test_every_pipeline_is_right_on_ragged_shapes_and_short_k(db):
     assert own[own["K"] == 100]["reason"].str.contains("K=100 is not a multiple of 8: TMA").all()
 
 
+def test_the_other_layouts(db):
+    space = [
+        PLAIN | {"pipeline": "cooperative", "tile_m": 128, "tile_n": 256, "cluster_m": 2, "cluster_n": 2},
+        PLAIN | {"pipeline": "pingpong", "tile_m": 128, "tile_n": 192},
+        SWAPPED | {"pipeline": "splitk", "tile_m": 128, "tile_n": 256, "tile_k": 128, "split_k": 1},
+        SWAPPED | {"pipeline": "splitk", "tile_m": 24, "tile_n": 64, "split_k": 2},
+    ]
+    shapes = {"rrr": (333, 1000, 1032), "crr": (328, 1000, 1001), "ccr": (328, 1000, 1032)}
+    problems = [workbench.Problem(*shape, "bf16", layout) for layout, shape in shapes.items()]
+    rows = workbench.sweep(problems, space, family="hopper", db=db, progress=False).df
+    assert rows[rows["status"] != "ok"][["layout", "kernel", "reason"]].to_numpy().tolist() == []
+    assert rows[rows["family"] == "hopper"]["layout"].value_counts().to_dict() == {
+        "rrr": 4,
+        "crr": 3,
+        "ccr": 3,
+    }
+
+
 def test_memcheck_is_clean_for_each_pipeline(tool, write):
     script = write(
         "launch_each.py",

@@ -23,7 +23,7 @@ def expand(
 
     target = choose_target(family, arch, compile_only=True)
     dtype = choose_dtype(target, dtype)
-    spaces = choose_spaces(target, space, dtype)
+    spaces = choose_spaces(target, space, dtype, (layout or "rcr").lower())
     for warning in spaces.warnings:
         print(warning, file=sys.stderr)
     listing = list_kernels(target, spaces, dtype, layout, max_instances, seed)

@@ -23,9 +23,9 @@ def presets(family: str) -> dict[str, Path]:
     return {path.stem: path for path in sorted(bundled("data", "presets", family).glob("*.json"))}
 
 
-def default_preset(family: str, dtype: str) -> Path | None:
+def default_preset(family: str, dtype: str, layout: str) -> Path | None:
     known = presets(family)
-    return known.get(f"default-{dtype}", known.get("default"))
+    return known.get(f"default-{dtype}") or known.get(f"default-{layout}") or known.get("default")
 
 
 def preset_path(source: SpaceSource, family: str) -> Path | None:

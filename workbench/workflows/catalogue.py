@@ -133,9 +133,8 @@ class Catalogue:
             return
         override = SearchSpace(({knob: (value,) for knob, value in wanted.items()},))
         check_knobs(override, knobs)
-        paths = filter(
-            None, [presets(family.name).get(wish.preset or ""), default_preset(family.name, signature.dtype)]
-        )
+        default = default_preset(family.name, signature.dtype, signature.layout)
+        paths = filter(None, [presets(family.name).get(wish.preset or ""), default])
         listed = (
             pair
             for space in (*map(load_space, paths), None)

@@ -87,8 +87,8 @@ def plan_sweep(
 def _plan(
     listed: Sequence[Problem], space: SpaceSource | None, target: Target, max_instances: int | None, seed: int
 ) -> Plan:
-    dtypes = dict.fromkeys(problem.signature.dtype for problem in listed)
-    spaces = {name: choose_spaces(target, space, name) for name in dtypes}
+    kinds = dict.fromkeys((problem.signature.dtype, problem.layout) for problem in listed)
+    spaces = {kind: choose_spaces(target, space, *kind) for kind in kinds}
     families = target.families
     if target.device is None:
         if idle := [family.name for family in families if not family.builds_ahead]:
@@ -104,7 +104,7 @@ def _plan(
         for signature in (signature for signature, reason in reasons.items() if reason is None):
             expansions[family.name, signature] = _expand(
                 family,
-                spaces[signature.dtype].by_family.get(family.name),
+                spaces[signature.dtype, signature.layout].by_family.get(family.name),
                 target,
                 signature,
                 max_instances,

@@ -33,13 +33,12 @@ def choose_dtype(target: Target, dtype: str | None) -> str:
     )
 
 
-def choose_spaces(target: Target, source: SpaceSource | None, dtype: str) -> Spaces:
+def choose_spaces(target: Target, source: SpaceSource | None, dtype: str, layout: str) -> Spaces:
     spaces = Spaces()
     for name in (family.name for family in target.families if family.name != BASELINE):
-        preset = default_preset(name, dtype) if source is None else preset_path(source, name)
-        if (
-            preset is not None
-        ):  # Not checked: it serves several architectures, so may name knobs that this one lacks.
+        preset = default_preset(name, dtype, layout) if source is None else preset_path(source, name)
+        if preset is not None:
+            # Not checked: it serves several architectures, so may name knobs that this one lacks.
             spaces.by_family[name] = load_space(preset)
         elif source is not None:
             space = spaces.by_family[name] = load_space(source, name)

@@ -16,11 +16,18 @@ inline u32 round_to_output(float x) {
 
 inline u32 pack(float low, float high) { return round_to_output(low) | round_to_output(high) << 16; }
 
-inline void read_line(float* values, u64 descriptor, int line) {
+// The K values that one wgmma reads of a row.
+inline void read_line(float* values, u64 descriptor, int row, bool transposed) {
   require(descriptor >> 62 == 1, "a descriptor without the 128-byte swizzle");
-  const Shared start = in_cta((descriptor & 0x3FFF) * 16 + line / 8 * (descriptor >> 32 & 0x3FFF) * 16 + line % 8 * 128, self->rank);
+  const Shared start = in_cta((descriptor & 0x3FFF) * 16, self->rank);
+  const u32 leading = (descriptor >> 16 & 0x3FFF) * 16, stride = (descriptor >> 32 & 0x3FFF) * 16;
+  if (transposed) {
+    for (int k = 0; k < kPartElements; ++k)
+      values[k] = input_values[load_shared_u16(swizzled(start + row / 64 * leading + row % 64 * 2 + k / 8 * stride + k % 8 * 128))];
+    return;
+  }
   for (int unit = 0; unit < 2; ++unit) {
-    const unsigned char* bytes = at(swizzled(start + 16 * unit), 16);
+    const unsigned char* bytes = at(swizzled(start + row / 8 * stride + row % 8 * 128 + 16 * unit), 16);
     for (int i = 0; i < 16; i += kElementBytes) *values++ = input_values[kElementBytes == 1 ? bytes[i] : bytes[i] | bytes[i + 1] << 8];
   }
 }
@@ -28,7 +35,7 @@ inline void read_line(float* values, u64 descriptor, int line) {
 inline void multiply_rows(Sum (&d)[kCols / 2], const float (&x)[2][kPartElements], u64 y, bool accumulate) {
   for (int i = 0; i < kCols / 4; ++i) {
     float column[kPartElements];
-    read_line(column, y, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2);
+    read_line(column, y, i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2, kTransposedY);
     for (int half = 0; half < 2; ++half) {
       float sum = 0;
       for (int k = 0; k < kPartElements; ++k) sum += x[half][k] * column[k];
@@ -41,7 +48,7 @@ inline void multiply_rows(Sum (&d)[kCols / 2], const float (&x)[2][kPartElements
 
 inline void wgmma(Sum (&d)[kCols / 2], u64 x, u64 y, bool accumulate) {
   float rows[2][kPartElements];
-  for (int half = 0; half < 2; ++half) read_line(rows[half], x, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half);
+  for (int half = 0; half < 2; ++half) read_line(rows[half], x, threadIdx.x / 32 % 4 * 16 + threadIdx.x % 32 / 4 + 8 * half, kTransposedX);
   multiply_rows(d, rows, y, accumulate);
 }
 

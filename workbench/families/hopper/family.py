@@ -6,13 +6,13 @@ import jinja2
 
 from workbench.families.base import Artifact, Family, Launch, Movable
 from workbench.families.hopper import rules
-from workbench.families.hopper.geometry import Geometry, slice_elements
+from workbench.families.hopper.geometry import Geometry, slice_elements, transposed_axes
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config, Knob
 from workbench.model.constraints import ShapeConstraint
 from workbench.model.datatypes import datatype
 from workbench.model.paths import bundled
-from workbench.model.problem import Signature
+from workbench.model.problem import LAYOUTS, Signature
 from workbench.numerics.operands import Operands
 from workbench.toolchains import nvrtc
 from workbench.toolchains.cache import Figures, cached_build
@@ -46,6 +46,7 @@ _KNOBS = (
 class HopperFamily(Family):
     name = "hopper"
     summary = "CUDA C++ with TMA and wgmma, for H100 and H200"
+    layouts = LAYOUTS
 
     def __init__(self) -> None:
         super().__init__(Sources.of_folder(bundled("kernels", "hopper")))
@@ -63,6 +64,15 @@ class HopperFamily(Family):
             Knob("tile_k", depths, (least, 2 * least, 4 * least), "Elements of K in a stage"),
             *_KNOBS[2:],
         )
+
+    def reject_signature(self, arch: Architecture, signature: Signature) -> str | None:
+        if (
+            signature.dtype in self.dtypes(arch)
+            and signature.datatype.bits != 16
+            and transposed_axes(signature)
+        ):
+            return f"hopper has {signature.dtype} only in layout rcr: wgmma transposes only 16-bit inputs"
+        return super().reject_signature(arch, signature)
 
     def fuses(self, signature: Signature) -> bool:
         return True

@@ -39,10 +39,18 @@ def slice_elements(kind: DataType) -> int:
     return SLICE_BYTES * 8 // (16 if kind.scaling == "mx" else kind.bits)
 
 
+def transposed_axes(signature: Signature) -> str:
+    """Those of "mn" along which an input is contiguous, in place of K."""
+    return "m" * (signature.layout[0] == "c") + "n" * (signature.layout[1] == "r")
+
+
 @dataclass(frozen=True)
 class Geometry:
     pipeline: str
     swap: bool
+    transposed_x: bool
+    """Whether the operand that gives the rows is stored with K outermost."""
+    transposed_y: bool
     rows: int
     cols: int
     slice_k: int
@@ -68,6 +76,8 @@ class Geometry:
         geometry = cls(
             pipeline=config["pipeline"],
             swap=swap,
+            transposed_x=row_axis in transposed_axes(signature),
+            transposed_y=col_axis in transposed_axes(signature),
             rows=config[f"tile_{row_axis}"],
             cols=config[f"tile_{col_axis}"],
             slice_k=slice_k,

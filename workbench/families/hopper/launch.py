@@ -77,8 +77,8 @@ def gemm_call(
     sides = [(a, problem.M, scales[0], extras.get("row_bias")), (b, problem.N, scales[1], extras.get("bias"))]
     (x, rows, x_scale, x_bias), (y, cols, y_scale, y_bias) = sides[::-1] if g.swap else sides
     maps = [
-        _describe(x, (g.rows // g.cluster_cols, g.slice_k)),
-        _describe(y, (g.cols // g.cluster_rows, g.slice_k)),
+        _describe_input(x, g.transposed_x, (g.rows, g.slice_k), g.cluster_cols),
+        _describe_input(y, g.transposed_y, (g.cols, g.slice_k), g.cluster_rows),
         *(_describe_output(operands.out, g, width) for width in (64, g.cols % 64)),
     ]
     tensors = (weights, operands.out, x_scale, y_scale, x_bias, y_bias, extras.get("residual"))
@@ -98,14 +98,22 @@ def _loaded(
         return load_function(folder / "kernel.cubin", name, threads, shared_bytes, cluster_size)
 
 
-def _describe(matrix: Array, box: tuple[int, int]) -> bytes:
+def _describe(matrix: Array, shape: tuple[int, int], box: tuple[int, int]) -> bytes:
+    return tensor_map(matrix.data_ptr(), matrix.element_size(), shape, box)
+
+
+def _describe_input(matrix: Array, transposed: bool, piece: tuple[int, int], sharers: int) -> bytes:
+    """For one CTA's share of the lines of a slice, which is a `piece` of the matrix."""
     if matrix is None:
         return _NO_MAP
-    return tensor_map(matrix.data_ptr(), matrix.element_size(), tuple(matrix.shape), box)
+    (extent, k), (lines, slice_k) = matrix.shape, piece
+    if transposed:
+        return _describe(matrix, (k, extent), (slice_k // sharers, BAND_ROWS))
+    return _describe(matrix, (extent, k), (lines // sharers, slice_k))
 
 
 def _describe_output(out: Array, g: Geometry, cols: int) -> bytes:
     """For the epilogue's chunks of this many columns, if it stores any."""
     if not g.persistent or not 0 < cols <= g.cols:
         return _NO_MAP
-    return _describe(out, (cols, BAND_ROWS) if g.swap else (BAND_ROWS, cols))
+    return _describe(out, tuple(out.shape), (cols, BAND_ROWS) if g.swap else (BAND_ROWS, cols))

@@ -3,7 +3,14 @@
 from collections.abc import Iterator
 
 from workbench.families.base import not_among
-from workbench.families.hopper.geometry import BAND_ROWS, MAX_STAGES, SHARED_BYTES, SLAB_K, Geometry
+from workbench.families.hopper.geometry import (
+    BAND_ROWS,
+    MAX_STAGES,
+    SHARED_BYTES,
+    SLAB_K,
+    Geometry,
+    transposed_axes,
+)
 from workbench.model.config import Config
 from workbench.model.constraints import ShapeConstraint
 from workbench.model.datatypes import DataType
@@ -49,6 +56,9 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
     for knob, step in ((rows, BAND_ROWS), (cols, 8)):
         if config[knob] % step or config[knob] > _MAX_BOX_LINES:
             yield f"wgmma needs {knob} in steps of {step} up to {_MAX_BOX_LINES}, with this swap_ab"
+    for axis in transposed_axes(signature):
+        if config[f"tile_{axis}"] % BAND_ROWS:
+            yield f"the swizzle of layout {signature.layout} needs tile_{axis} in steps of {BAND_ROWS}"
     if signature.dtype == "int8" and config[cols] > 32 and config[cols] % 16:
         yield f"above 32, the int8 wgmma needs {cols} in steps of 16"
 
@@ -58,7 +68,8 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
     if geometry.cluster_size > _MAX_CLUSTER:
         yield f"multicast and split_k take {geometry.cluster_size} CTAs; a cluster holds {_MAX_CLUSTER}"
     for tile, sharers in (("tile_m", "cluster_n"), ("tile_n", "cluster_m")):
-        if config[tile] % (8 * config[sharers]):
+        lines = geometry.slice_k if tile[-1] in transposed_axes(signature) else config[tile]
+        if lines % (8 * config[sharers]):
             yield f"multicast splits {tile} between {sharers} CTAs, in whole groups of 8 lines"
     if geometry.registers_needed > geometry.registers_available:
         yield f"needs about {geometry.registers_needed} registers a thread, of {geometry.registers_available}"
@@ -74,8 +85,10 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
 
 def constraints(config: Config, signature: Signature) -> list[ShapeConstraint]:
     why = f"TMA needs rows that are multiples of {_TMA_STRIDE_BYTES} bytes"
+    transposed, inputs = transposed_axes(signature), _TMA_STRIDE_BYTES * 8 // signature.datatype.bits
     found = [
-        ShapeConstraint("K", why, multiple_of=_TMA_STRIDE_BYTES * 8 // signature.datatype.bits),
+        *[ShapeConstraint("K", why, multiple_of=inputs)] * (transposed != "mn"),
+        *[ShapeConstraint("M", why, multiple_of=inputs)] * ("m" in transposed),
         ShapeConstraint("N", why, multiple_of=_TMA_STRIDE_BYTES // 2),
         *(ShapeConstraint(dim, "coordinates are 32-bit", maximum=_MAX_SIZE) for dim in "MNK"),
     ]

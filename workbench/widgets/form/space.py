@@ -44,7 +44,7 @@ class SpaceForm(w.VBox):
     def __init__(self, on_change: Callable[[], None], tasks: Tasks) -> None:
         self._on_change = on_change
         self._rows: dict[str, KnobRow] = {}
-        self._owner: tuple[Family, Architecture, str] | None = None
+        self._owner: tuple[Family, Architecture, str, str] | None = None
         self._loaded: Path | None = None
         self.source = Choice("Sweep", on_change)
         self.upload = Upload("Load", on_change).add_class("gw-load-sweep")
@@ -52,11 +52,11 @@ class SpaceForm(w.VBox):
         self._main, self.rest = w.VBox(), w.VBox()
         super().__init__([row(self.source, self.upload, self.save), self._main])
 
-    def adopt(self, family: Family, arch: Architecture, dtype: str) -> None:
+    def adopt(self, family: Family, arch: Architecture, dtype: str, layout: str) -> None:
         """A knob that stays the same keeps the values that were chosen."""
-        self._owner = family, arch, dtype
+        self._owner = family, arch, dtype, layout
         known = [name for name in presets(family.name) if not name.startswith(_DEFAULT)]
-        names = [_DEFAULT] * bool(default_preset(family.name, dtype)) + known
+        names = [_DEFAULT] * bool(default_preset(family.name, dtype, layout)) + known
         path = self.upload.path
         options = [(_BELOW, _BELOW), *((f"preset: {name}", name) for name in names)]
         self.source.offer(options + ([(f"file: {path.name}", path)] if path else []))
@@ -88,9 +88,13 @@ class SpaceForm(w.VBox):
 
     def _as_file(self) -> tuple[str, bytes]:
         assert self._owner is not None
-        (family, arch, dtype), space = self._owner, self.space()
+        (family, arch, dtype, layout), space = self._owner, self.space()
         if not isinstance(space, dict):
-            path = default_preset(family.name, dtype) if space is None else preset_path(space, family.name)
+            path = (
+                default_preset(family.name, dtype, layout)
+                if space is None
+                else preset_path(space, family.name)
+            )
             return "sweep.json", (path or Path(space)).read_bytes()
         products = family.space(arch, dtype).overridden_by(load_space(space)).products
         texts = dict.fromkeys(

@@ -70,7 +70,7 @@ class SweepForm(w.VBox):
         target = self.target.resolve(afresh)
         options, family = self.target.options(), target.families[0]
         dtype = options["dtype"] or family.dtypes(target.arch)[0]
-        self.space.adopt(family, target.arch, dtype)
+        self.space.adopt(family, target.arch, dtype, options["layout"] or "rcr")
         self.shapes.adopt(target.arch.kind)
         self.add.offer(named([_NOTHING, *D_OPERANDS]))
         shown(self.fast, dtype == "fp8")
