@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from workbench.model.errors import InputError, StoreError
+from workbench.results.recordings import recordings
 from workbench.results.schema import APPLICATION_ID, MIGRATIONS
 
 _BUSY_TIMEOUT_S = 120
@@ -18,6 +19,8 @@ _BUSY_TIMEOUT_S = 120
 class Database:
     def __init__(self, path: Path, create: bool) -> None:
         self.path = path
+        if create and path in recordings().values():
+            raise InputError(f"the recording {path.stem} is read-only: import it into a store of your own")
         try:
             if path.is_dir():
                 raise InputError(f"{path} is a folder, not a result store")

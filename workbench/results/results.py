@@ -11,7 +11,7 @@ import pandas as pd
 from workbench.model.errors import unknown
 from workbench.model.paths import default_store
 from workbench.model.reading import BASELINE, FAILURES, Stage, Status
-from workbench.results import columns, frames
+from workbench.results import columns, frames, recordings
 from workbench.results.ck_table import ck_table
 from workbench.results.csv_file import write_csv, write_parquet
 from workbench.results.database import Database
@@ -151,4 +151,6 @@ def open_results(
 
 
 def store_path(db: str | os.PathLike[str] | None) -> Path:
+    if isinstance(db, str) and db.startswith(recordings.PREFIX):
+        return recordings.recording(db)
     return default_store() if db is None else Path(db).expanduser().absolute()
