@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -118,13 +119,18 @@ def test_bad_input_names_its_cause(changes, cause):
         workbench.matmul(**{"a": torch.ones(2, 32), "b": torch.ones(32, 8), "policy": one_tile} | changes)
 
 
-def test_it_compiles_whole_and_follows_the_policy_that_it_is_given(fallbacks):
+def test_it_compiles_whole_and_follows_the_policy_that_it_is_given(fallbacks, write):
     def layer(a, b, policy):
         return workbench.matmul(a, b, policy=policy).relu()
 
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     ours, vendors = workbench.load_policy(one_tile, family="cpu"), workbench.load_policy("vendor")
-    for m, policy, by_pytorch in ((5, ours, 0), (9, ours, 0), (9, vendors, 1), (9, one_tile, 1)):
+    rules = [
+        (9, one_tile, 1),
+        (9, partial(one_tile), 1),
+        (9, write("none.py", "def select(m, n, k): pass"), 2),
+    ]
+    for m, policy, by_pytorch in ((5, ours, 0), (9, ours, 0), (9, vendors, 1), *rules):
         a, b = torch.randn(m, 12), torch.randn(12, 7)
         torch.testing.assert_close(compiled(a, b, policy), (a @ b).relu())
         assert len(fallbacks) == by_pytorch

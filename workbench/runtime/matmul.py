@@ -1,11 +1,14 @@
 """A policy's kernel in place of `torch.mm`."""
 
+import gc
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch.compiler import is_compiling
 
+from workbench.model.errors import InputError
 from workbench.runtime.fallback import in_pytorch
 from workbench.runtime.kernels import picked_kernel
 from workbench.runtime.routes import Chooser, Options, run
@@ -60,8 +63,7 @@ def matmul(
     needs_grad = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors.values()])  # noqa: C419
     if kind is None or needs_grad or is_cast(a, kind):
         return in_pytorch(tensors, kind, output, fast_accumulation)
-    # Asking for an object's id makes the graph depend on which one it is.
-    place = _place(policy, family, [None if isinstance(x, str | None) else id(x) for x in (policy, family)])
+    place = _place(_constant(policy), _constant(family))
     extras = [tensors.get(name) for name in _EXTRAS]
     return _operator(a, b, extras, place, output, fast_accumulation, constant_b)
 
@@ -70,11 +72,25 @@ def _plan(policy: Any, family: Any, *options: Any) -> tuple[Chooser, Options]:
     return partial(picked_kernel, policy, family), Options(*options)
 
 
+def _constant(source: Any) -> Any:
+    """Before PyTorch 2.13 few objects can be traced as constants. An id can, and ties the graph to its object."""
+    return source if isinstance(source, str | partial | None) else id(source)
+
+
+def _object(constant: Any) -> Any:
+    if not isinstance(constant, int):
+        return constant
+    for found in chain(*_compiled_with, gc.get_objects()):
+        if id(found) == constant:
+            return found
+    raise InputError("under torch.compile, policy and family must be made outside the compiled function")
+
+
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _place(policy: Any, family: Any, identities: object) -> int:
-    if (policy, family) not in _compiled_with:
-        _compiled_with.append((policy, family))
-    return _compiled_with.index((policy, family))
+def _place(policy: Any, family: Any) -> int:
+    if (sources := (_object(policy), _object(family))) not in _compiled_with:
+        _compiled_with.append(sources)
+    return _compiled_with.index(sources)
 
 
 def _call(a: Any, b: Any, extras: list[Any], place: int, *options: Any) -> Any:
