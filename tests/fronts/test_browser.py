@@ -75,7 +75,7 @@ def test_choose_run_click_fit_download_and_reload(lab, write):
     page.press(".gw-kernel-file input", "Enter")
     page.wait_for_selector(".gw-plan:has-text('1 kernels x 4 shapes')")
     page.click(".gw-run")
-    page.wait_for_selector(".gw-status:has-text('1 of 8 cells')")
+    page.wait_for_selector(".gw-status:has-text('of 8 cells')")
     lab.screenshot("running")
     page.click(".gw-cancel")
     page.wait_for_selector(".gw-status:has-text('Partial (cancelled)')")

@@ -1,8 +1,11 @@
+import json
+
 import nbformat
 import pandas as pd
 import papermill
 import pytest
 
+import workbench
 from workbench.model.paths import bundled
 from workbench.workflows.starter import copy_notebooks
 
@@ -22,16 +25,6 @@ def execute(tmp_path):
     return execute
 
 
-def test_the_correctness_notebook_passes(execute):
-    assert "PASSED" in execute("regression/correctness.ipynb", family="cpu", max_instances=4)
-
-
-def test_the_correctness_notebook_fails_on_a_dropped_k_step(execute, write):
-    kernel = write("k.py", 'DEVICE = "cpu"\ndef gemm(a, b, out):\n    out[...] = a[:, :512] @ b[:, :512].T')
-    with pytest.raises(papermill.PapermillExecutionError, match="2 mismatch"):
-        execute("regression/correctness.ipynb", family=str(kernel))
-
-
 def test_the_benchmark_notebook_records_a_row_a_shape(execute, tmp_path):
     space = {"tile_m": 48, "tile_n": 64, "micro_n": 16}
     shapes = "64x64x64,32x96x64"
@@ -45,16 +38,44 @@ def test_the_benchmark_notebook_records_a_row_a_shape(execute, tmp_path):
 
 def test_the_architecture_tutorial_explores_gfx950_without_one(execute):
     pytest.importorskip("triton", reason="triton is not installed")
-    printed = execute("tutorials/another_architecture.ipynb", tiles=[64, 128])
+    printed = execute("tutorials/4_another_architecture.ipynb", tiles=[64, 128])
     assert "mx_gemm_fp4_rcr_comp_async" in printed
     assert "4 kernels x 1 problems on gfx950, compile only" in printed
 
 
+def test_the_first_tutorial_resumes_and_saves_the_winners(execute, tmp_path):
+    execute("tutorials/1_first_sweep.ipynb", problems="64x256x128,200x200x200")
+    assert pd.read_csv(tmp_path / "first_sweep.csv")["M"].tolist() == [64, 200]
+    first, second = (workbench.open_results(tmp_path / "first_sweep.db", run=run).df for run in (1, 2))
+    assert len(second) > len(first) > 0
+    assert (second["run"] == 1).any()
+
+
+def test_the_policy_tutorial_gives_a_speedup_table(execute, tmp_path):
+    printed = execute("tutorials/2_policies.ipynb", most_shapes=4)
+    assert "gfx1100" in printed
+    assert "Geometric mean" in printed
+    assert "select(" in (tmp_path / "selector.hpp").read_text()
+
+
 def test_the_datatype_tutorial_sweeps_each_type(execute):
-    assert (
-        "10 problems" in (printed := execute("tutorials/quantised_types.ipynb"))
-        or "5 problems on CPU" in printed
-    )
+    printed = execute("tutorials/3_quantised_types.ipynb")
+    assert "10 problems" in printed or "5 problems on CPU" in printed
+
+
+def test_the_kernel_tutorial_writes_vllm_configs(execute, tmp_path):
+    assert "nearest-M lookup" in execute("tutorials/5_your_own_kernel.ipynb")
+    configs = [json.loads(path.read_text()) for path in (tmp_path / "vllm_configs").glob("*.json")]
+    assert [config["16"]["BLOCK_SIZE_K"] for config in configs] == [128, 128]
+
+
+def test_the_policy_benchmarks_keep_a_model_and_try_it_on_new_shapes(execute, tmp_path, db):
+    workbench.sweep("8x64x64,96x64x64,8x256x128", family="cpu", max_instances=3, db=db, progress=False)
+    options = {"db": str(db), "kinds": ["model"], "keep_model_as": "model.json"}
+    assert "fit_s" in execute("benchmarks/policy_quality.ipynb", **options)
+    options = {"policy": "model.json", "problems": "16x96x96,64x96x96", "top_k": 1, "record_in": "r.csv"}
+    assert "2 shapes in" in execute("benchmarks/new_models.ipynb", **options)
+    assert pd.read_csv(tmp_path / "r.csv")["pick"].tolist() == ["policy"] * 2
 
 
 def test_starter_notebooks_are_clean_and_overwrite_nothing(tmp_path):

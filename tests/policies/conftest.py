@@ -73,7 +73,10 @@ def tiled(tmp_path_factory, _private_folders):
 
 @pytest.fixture
 def plant(db):
-    """Stores made-up readings, as {shape: {knobs or "vendor": microseconds or a status}}, as one more run."""
+    """Stores made-up readings, as {shape: {knobs or "vendor": microseconds or a status}}, as one more run.
+
+    A time can come in a pair with its own stage.
+    """
 
     def plant(
         cells, dtype="bf16", device="Made up", family="made_up", stage=Stage.SCREENING, weights=(), source="1"
@@ -88,10 +91,11 @@ def plant(db):
                     else Config(dict(knobs) if isinstance(knobs, tuple) else {"variant": knobs})
                 )
                 key = KernelKey("vendor" if knobs == "vendor" else family, config.key, source, "cc 1")
+                result, its_stage = result if isinstance(result, tuple) else (result, stage)
                 reading = (
                     Reading(Status(result), "planted")
                     if isinstance(result, str)
-                    else Reading(Status.OK, stage=stage, samples_us=(result,) * 3)
+                    else Reading(Status.OK, stage=its_stage, samples_us=(result,) * 3)
                 )
                 name = knobs if isinstance(knobs, str) else "x".join(map(str, config.values()))
                 rows.append(Row(problem, key, name, {}, reading))

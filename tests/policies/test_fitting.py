@@ -130,6 +130,13 @@ def test_finals_outrank_a_lucky_screening(plant):
     assert picked(workbench.fit_policy(db, "table"), A) == ["steady"]
 
 
+def test_a_kernel_that_missed_the_final_cannot_win_because_the_machine_slowed(plant):
+    db = plant({A: {"missed": 50, "finalist": (100, Stage.FINAL), "vendor": (200, Stage.FINAL)}})
+    assert picked(workbench.fit_policy(db, "table"), A) == ["finalist"]
+    later = plant({A: {"newcomer": 50, "vendor": 200}})
+    assert picked(workbench.fit_policy(later, "table"), A) == ["newcomer"]
+
+
 def test_runs_compare_by_the_baseline_beside_them(plant):
     plant({A: {"quiet": 10, "vendor": 20}})
     assert picked(workbench.fit_policy(plant({A: {"busy": 15, "vendor": 40}}), "table"), A) == ["busy"]

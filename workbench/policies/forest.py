@@ -34,13 +34,13 @@ class Forest:
         from sklearn.ensemble import HistGradientBoostingRegressor
 
         estimator = HistGradientBoostingRegressor(
-            max_iter=int(np.clip(len(rows) // 10, 40, 400)),
-            learning_rate=0.08 if len(rows) > 1000 else 0.2,
-            max_leaf_nodes=31,
+            max_iter=int(np.clip(len(rows) // 10, 40, 150)),
+            learning_rate=0.14 if len(rows) > 1000 else 0.2,
+            max_leaf_nodes=24,
             min_samples_leaf=int(np.clip(len(rows) // 200, 1, 20)),
             l2_regularization=min(1.0, len(rows) / 1000),
             max_features=0.4,
-            max_bins=127,
+            max_bins=63,
             early_stopping=False,
             random_state=0,
         ).fit(rows, targets, sample_weight=weights)

@@ -17,7 +17,7 @@ from workbench.results.winners import uncertainty
 Array = NDArray[Any]
 
 _SCREENING_SLACK = 1.04
-"""A screening reading that beats the final's winner by less than this is put down to its noise."""
+"""Another run's screening reading that beats the final's winner by less than this is put down to noise."""
 _JUST_BEHIND = 1.001
 
 
@@ -53,7 +53,7 @@ class Matrix:
 
         weights = np.ones(len(shapes))
         weights[rows.ravel()] = ok["weight"].to_numpy(float)
-        latency_us = spread(ok["latency_us"], np.nan)
+        latency_us = spread(_behind_their_finals(ok), np.nan)
         # Runs compare by the baseline beside each reading, or a busy machine would pass for a slow kernel.
         drift = latency_us[:, -1:] / spread(ok["baseline_us"], np.nan)
         latency_us *= np.where(np.isfinite(drift), drift, 1)
@@ -106,6 +106,14 @@ class Matrix:
         i, j = self.row[shape], self.column[kernel]
         picked_us = self.latency_us[i, j] if kernel == VENDOR else self.contest_us[i, j]
         return float(np.minimum(1, self.best_us[i] / picked_us))
+
+
+def _behind_their_finals(ok: pd.DataFrame) -> pd.Series:
+    """A kernel that missed its run's final lost to the finalists, even if the machine then slowed."""
+    final = ok["stage"] == Stage.FINAL
+    contests = [ok[name] for name in (*"MNK", "family", "run")]
+    winner_us = ok["latency_us"].where(final).groupby(contests).transform("min")
+    return ok["latency_us"].where(final, np.fmax(ok["latency_us"], winner_us * _JUST_BEHIND))
 
 
 def legality(kernels: Sequence[Candidate], shapes: Sequence[Shape]) -> Array:

@@ -73,7 +73,7 @@ def _plan(policy: Any, family: Any, *options: Any) -> tuple[Chooser, Options]:
 
 
 def _constant(source: Any) -> Any:
-    """Before PyTorch 2.13 few objects can be traced as constants. An id can, and ties the graph to its object."""
+    """PyTorch 2.11 traces few objects as constants. An id is one, and ties the graph to its object."""
     return source if isinstance(source, str | partial | None) else id(source)
 
 

@@ -87,7 +87,7 @@ class Workbench:
     def results(self) -> Results | None:
         """What the panel shows. During a run, as far as that has come."""
         self._tasks[1].wait()
-        return self._shown and self._shown.results
+        return self._shown.results if self._shown else None
 
     @property
     def selection(self) -> pd.Series | None:

@@ -18,6 +18,9 @@ _MOST_ROWS = 500
 class Choice(w.Dropdown):
     """A dropdown whose options change under the user's hand."""
 
+    value: Any
+    options: Any
+
     def __init__(self, label: str, on_change: Callable[[], None], options: Iterable[Any] = ()) -> None:
         super().__init__(options=list(options), description=label)
         self._offering = False

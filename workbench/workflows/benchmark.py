@@ -3,11 +3,15 @@
 import os
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from workbench.model.reading import BASELINE, Status
+from workbench.model.errors import InputError
+from workbench.model.reading import BASELINE, Stage, Status
+from workbench.policies.fitted import FittedPolicy
+from workbench.policies.model import Model
 from workbench.results import columns
 from workbench.results.csv_file import write_csv
 from workbench.results.results import Results
@@ -44,6 +48,29 @@ def quantised_speedups(results: Results) -> pd.DataFrame:
     ranges = {"all": best, "M <= 16": best[best["M"] <= 16], "M >= 1024": best[best["M"] >= 1024]}
     speedups = pd.concat(ranges, names=["range"]).groupby(["dtype", "range"])["speedup"]
     return speedups.agg(mean=geometric_mean, lowest="min", shapes="count")
+
+
+def roofline_shares(results: Results) -> pd.DataFrame:
+    """Each best kernel's share of a roofline through the highest TFLOPS and GB/s that any final reached."""
+    finals, best = results.df[results.df["stage"] == Stage.FINAL], results.best(vendor=False)
+    roofs = {f"peak_{name}": finals[name].max() for name in ("tflops", "gbps")}
+    shares = best[["tflops", "gbps"]] / list(roofs.values())
+    return best[["M", "N", "K", "latency_us"]].assign(share=shares.max(axis=1), **roofs)
+
+
+def policy_figures(policy: FittedPolicy) -> dict[str, float | None]:
+    """Held out. A guided sweep also measures the vendor's library, where that competes."""
+    assert policy.held_out is not None
+    top = {f"top_{k}": each.mean for k, each in policy.validation.by_top_k.items() if k in (4, 8)}
+    return {name: getattr(policy.held_out, name) for name in ("mean", "p10", "worst", "shapes")} | top
+
+
+def without_vendor(policy: FittedPolicy) -> FittedPolicy:
+    """A model that picks the vendor's library only where no kernel is legal, on shapes new to it."""
+    if not isinstance(policy.selector, Model):
+        raise InputError(f"{policy.name} is no model: fit it again with vendor=False")
+    selector = replace(policy.selector, vendor_competes=False, measured={})
+    return replace(policy, selector=selector, recipe=replace(policy.recipe, vendor=False))
 
 
 def throughput(results: Results) -> dict[str, float]:

@@ -50,7 +50,7 @@ def forecast(plan: Plan, settings: Settings, path: Path, fresh: bool) -> Forecas
     cells = [(problem, list(plan.cells(problem))) for problem in plan.problems]
     skipped = sum(illegal is not None for _, own in cells for _, illegal in own)
     jobs = [Job(problem, [kernel for kernel, illegal in own if not illegal]) for problem, own in cells]
-    legal, built, compile_s = sum(len(job.todo) for job in jobs), set(), None
+    legal, built, compile_s = sum(len(job.todo) for job in jobs), set[tuple[str, str]](), None
     if path.exists():
         ledger = Ledger(plan, setup, settings.mode if device else "none", fresh, Progress(0, 0, 0))
         with closing(Store(path)) as store:

@@ -25,7 +25,7 @@ class ShapesForm(w.VBox):
         )
         self.upload, self._uploaded = Upload("Choose a file", on_change).add_class("gw-load-shapes"), w.HTML()
         self.tp = watched(w.BoundedIntText(1, min=1, max=4096, description="TP"), on_change)
-        self.tokens = watched(w.Text(description="Model's M", placeholder="1, 16, 256"), on_change)
+        self.tokens = watched(w.Text(description="Tokens", placeholder="a model's M: 1, 16, 256"), on_change)
         self.grid = [
             watched(w.Text(sizes, description=dim), on_change).add_class(f"gw-grid-{dim.lower()}")
             for dim, sizes in (("M", "16, 64, 256, 1024"), ("N", "256, 1024, 4096"), ("K", "1024"))

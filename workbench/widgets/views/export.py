@@ -67,10 +67,8 @@ class ExportView(View):
 
     def _results(self, name: str, **options: bool) -> tuple[str, bytes]:
         assert self.shown is not None
-        results = self.shown.results
-        return _made(
-            name, results.to_parquet if name.endswith(".parquet") else partial(results.to_csv, **options)
-        )
+        write = self.shown.results.to_parquet if name.endswith(".parquet") else self.shown.results.to_csv
+        return _made(name, lambda path: write(path, **options))
 
     def _policy_file(self, form: str, name: str) -> tuple[str, bytes]:
         if (policy := self._policy()) is None:

@@ -85,7 +85,7 @@ class PoliciesView(View):
     @property
     def policy(self) -> FittedPolicy | None:
         fit = self._fits.get(self.chosen.value)
-        return fit and fit.policy
+        return fit.policy if fit else None
 
     def show(self, current: Shown | None) -> None:
         before = self._fitted_on
@@ -171,12 +171,12 @@ def _summary_table(rows: pd.DataFrame, rival: str) -> str:
     return table(
         {
             "Policy": rows["policy"].tolist(),
-            "Held-out efficiency": formatted(rows["efficiency"], "{:.1%}"),
+            "Efficiency": formatted(rows["efficiency"], "{:.1%}"),
             "P10": formatted(rows["p10"], "{:.1%}"),
             "Worst": formatted(rows["worst"], "{:.1%}"),
-            f"Over {rival}: held out": formatted(rows["held_out_speedup"], "{:.3f}x"),
-            "as fitted": formatted(rows["speedup"], "{:.3f}x"),
+            "Speedup": formatted(rows["held_out_speedup"], "{:.3f}x"),
+            "As fitted": formatted(rows["speedup"], "{:.3f}x"),
             "Slower": rows["regressions"].tolist(),
             "Missing": rows["missing"].tolist(),
         }
-    )
+    ) + lines([f"Efficiency and speedup are on held-out shapes. Speedups are over {rival}."], "gw-note")
