@@ -11,14 +11,14 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLE = re.compile(r"```(python|console)\n(.*?)```", re.S)
+WITH_EXAMPLES = [page for page in PAGES if EXAMPLE.search(page.read_text())]
 
 
-@pytest.mark.parametrize("page", ["reference.md", "your-kernel.md", "quantised.md"])
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path):
     commands = []
-    for language, code in re.findall(
-        r"```(python|console)\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S
-    ):
+    for language, code in EXAMPLE.findall(page.read_text()):
         if language == "console":
             commands += [["-m", "workbench", *shlex.split(line)[2:]] for line in code.splitlines()]
         elif named := re.match(r"# (\w+\.py)\n", code):

@@ -112,7 +112,7 @@ def test_a_file_round_trips(fitted, kind, tmp_path, random_shapes):
     "path", sorted(Path(__file__).with_name("released").glob("*.json")), ids=lambda p: p.name
 )
 def test_released_files_keep_their_picks(path):
-    """These files, fitted on synthetic data, are never written again."""
+    """These files are never written again."""
     with path.with_suffix(".csv").open() as file:
         rows = list(csv.DictReader(file))
     assert workbench.load_policy(path).picks(rows)["kernel"].tolist() == [row["kernel"] for row in rows]

@@ -1,7 +1,11 @@
 import csv
+import io
+import shutil
 import sqlite3
 from contextlib import closing
+from pathlib import Path
 
+import pandas as pd
 import pytest
 
 import workbench
@@ -102,7 +106,7 @@ def test_the_heatmap_marks_the_winner_and_tells_failures_from_skips(stored):
     blanks, values = figure.to_dict()["data"]
     assert (values["x"], values["y"]) == (["8", "128"], ["64", "128"])
     assert values["z"] == [[pytest.approx(100), pytest.approx(40)], [None, None]]
-    assert values["text"][0] == ["<b>100 ★</b>", "<b>40</b>"]
+    assert values["text"][0] == ["<b>100★</b>", "<b>40</b>"]
     assert (blanks["z"][1], blanks["text"][1]) == ([0, 1], ["skipped", "mismatch"])
     assert "why &lt;not&gt;" in values["hovertext"][1][1]
     assert figure.layout.title.subtitle.text == "bf16, measured on H100. The vendor library: 50"
@@ -140,3 +144,15 @@ def test_opening_a_missing_store_does_not_make_one(db):
     with pytest.raises(InputError, match="no result store"):
         workbench.open_results(db)
     assert not db.exists()
+
+
+@pytest.mark.parametrize(
+    "path", sorted(Path(__file__).with_name("released").glob("*.db")), ids=lambda path: path.name
+)
+def test_a_released_store_opens_whole_and_takes_new_rows(path, db, stored):
+    """These files are never written again."""
+    shutil.copyfile(path, db)
+    expected = pd.read_csv(path.with_suffix(".csv"))
+    found = pd.read_csv(io.StringIO(workbench.open_results(db).history()[list(expected)].to_csv(index=False)))
+    pd.testing.assert_frame_equal(found, expected)
+    assert len(stored(row("ours", 5)).history()) == len(expected) + 1

@@ -18,6 +18,7 @@ from workbench.results.frames import knob_columns
 _BLANKS = [[0, "rgba(128,128,128,0.15)"], [1, "rgba(213,94,0,0.45)"]]
 """Skipped, and failed."""
 _MOST_LABELLED_COLUMNS = 32
+_NARROWEST_PX = 500
 _USED = [
     *["_x", "_y", "_value", "_mark", "kernel", "shape", "status", "reason", "stage", "flags"],
     *["tflops", "latency_us", "speedup", "noise"],
@@ -64,23 +65,25 @@ def heatmap(
 
     shared = {"x": list(map(plain, xs)), "y": list(map(plain, ys)), "xgap": 2, "ygap": 2}
     shared |= {"texttemplate": "%{text}"} if len(xs) <= _MOST_LABELLED_COLUMNS else {}
+    longest = max((len(number(c["_value"])) + 1 for c in cells.values() if pd.notna(c["_value"])), default=1)
     blanks = {
         "z": grid(lambda cell: int(cell["status"] in FAILURES) if pd.isna(cell["_value"]) else None),
         "text": grid(lambda cell: _blank_label(cell) if pd.isna(cell["_value"]) else "", ""),
         **{"colorscale": _BLANKS, "zmin": 0, "zmax": 1, "showscale": False, "hoverinfo": "skip"},
-        "textfont": {"color": GREY},
+        "textfont": {"color": GREY, "size": _font_size(len(xs), len(Status.SKIPPED))},
     }
     values = {
         "z": grid(lambda cell: None if pd.isna(cell["_value"]) else cell["_value"]),
         "text": grid(lambda cell: _label(cell, timed), ""),
         "hovertext": grid(_hover, ""),
+        "textfont": {"size": _font_size(len(xs), longest)},
         "customdata": grid(lambda cell: cell["_row"]),
         **{"hoverinfo": "text", "hoverongaps": True, "colorbar": {"thickness": 12, "outlinewidth": 0}},
         **{"colorscale": "Viridis", "reversescale": not METRICS[value].higher_is_better},
     }
     key = f"{WINNER} best   {TIE} within its noise   <b>bold</b>: re-timed in the final" if timed else ""
     axes: dict[str, Any] = {"xaxis": category_axis(x), "yaxis": category_axis(y)}
-    axes["xaxis"]["title"]["text"] += f"<br><sub>{key}</sub>" * bool(key and cells)
+    axes["xaxis"]["title"]["text"] += f'<br><span style="font-size:11px">{key}</span>' * bool(key and cells)
     traces = [{"type": "heatmap"} | shared | trace for trace in (blanks, values)]
     return figure(traces, *_titles(rows, value), height=max(420, 150 + 22 * len(ys)), **axes)
 
@@ -103,6 +106,11 @@ def _titles(rows: pd.DataFrame, value: str) -> tuple[str, str]:
     return title, provenance(rows) + beside
 
 
+def _font_size(columns: int, characters: int) -> float:
+    """Plotly's own choice counts the markup as text, and shrinks it beyond reading."""
+    return max(7, min(14, round(_NARROWEST_PX / max(columns, 1) / (0.68 * characters))))
+
+
 def _order(label: Any) -> tuple[int, Any]:
     if isinstance(label, str):
         sizes = label.split("x")
@@ -113,7 +121,7 @@ def _order(label: Any) -> tuple[int, Any]:
 
 
 def _label(cell: Cell, timed: bool) -> str:
-    text = "" if pd.isna(cell["_value"]) else f"{number(cell['_value'])} {cell['_mark']}".strip()
+    text = "" if pd.isna(cell["_value"]) else number(cell["_value"]) + cell["_mark"]
     return f"<b>{text}</b>" if text and timed and cell["stage"] == Stage.FINAL else text
 
 

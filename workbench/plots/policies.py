@@ -30,11 +30,13 @@ def policy_speedups(scores: Any, policy: str | None = None, dtype: str | None = 
         [f"{plain(row.kernel)}<br>was {plain(row.baseline_kernel)}" for row in rows.itertuples()],
         "Shapes, by speedup",
     )
-    counts = f"{len(every) - len(rows)} missing, {every['fitted'].sum()} with an (N, K) that was fitted on"
+    counts = (
+        f"{len(every)} shapes: {every['fitted'].sum()} in fitted (N, K), {len(every) - len(rows)} missing"
+    )
     return figure(
         [bars],
         f"Speedup of {every['policy'].iloc[0]} over {scores.baseline}",
-        f"{_where(scores, every)}. {len(every)} shapes: {counts}",
+        f"{_where(scores, every)}. {counts}",
         **layout,
     )
 
@@ -167,4 +169,4 @@ def _rows(scores: Any, policy: str | None, dtype: str | None) -> pd.DataFrame:
 
 
 def _where(scores: Any, rows: pd.DataFrame) -> str:
-    return f"{rows['dtype'].iloc[0]} on {scores.setting['Device']}"
+    return f"{rows['dtype'].iloc[0]} on {scores.setting['Device'].partition(' (')[0]}"

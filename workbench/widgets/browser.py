@@ -19,10 +19,8 @@ def static(name: str) -> str:
 class PlotlyLibrary(anywidget.AnyWidget):
     """One copy of plotly.js for all of a panel's plots, where each FigureWidget would carry its own 5 MB."""
 
-    _esm = (
-        f"const module = {{ exports: {{}} }};\n{get_plotlyjs()}\n"
-        "globalThis.gemmWorkbenchPlotly ??= module.exports;\nexport default { render() {} };"
-    )
+    _esm = static("library.js")
+    source = traitlets.Unicode(get_plotlyjs()).tag(sync=True)
 
 
 class Plot(anywidget.AnyWidget):

@@ -174,7 +174,7 @@ def _badge(rows: pd.DataFrame) -> str:
     else:
         kinds = [_BADGES.get(origin, origin) for origin in rows["origin"].unique()]
         when = "" if kinds == ["Imported"] else f", {rows['time'].max():%Y-%m-%d}, {first['mode']} mode"
-        elsewhere = ". It came with the workbench, and is not from this machine." * (kinds == ["Recorded"])
+        elsewhere = ". Not from this machine." * (kinds == ["Recorded"])
         text = f"on {first['device']}{when}{elsewhere}"
     tags = (f'<span class="gw-tag gw-{slug(kind)}">{html.escape(kind)}</span>' for kind in kinds)
     return f"{' '.join(tags)} {html.escape(text)}"

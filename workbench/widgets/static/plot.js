@@ -3,7 +3,7 @@ const CONFIG = { displaylogo: false, showSendToCloud: false, modeBarButtonsToRem
 
 function library() {
   return new Promise((resolve) => {
-    const look = () => (globalThis.gemmWorkbenchPlotly ? resolve(globalThis.gemmWorkbenchPlotly) : setTimeout(look, 50));
+    const look = () => (globalThis.gemmWorkbenchLoadPlotly ? resolve(gemmWorkbenchLoadPlotly()) : setTimeout(look, 50));
     look();
   });
 }
@@ -42,7 +42,7 @@ export default {
     return () => {
       observer.disconnect();
       model.off("change:figure_json", redraw);
-      globalThis.gemmWorkbenchPlotly?.purge(box);
+      drawing.then((Plotly) => Plotly.purge(box));
     };
   },
 };
