@@ -1,4 +1,5 @@
 import sys
+from collections import deque
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,13 +13,13 @@ class ReportCommand(TyperCommand):
     """Typer has no option that repeats and takes two values, so `-p NAME VALUE` becomes `-p NAME=VALUE`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        words, joined = iter(args), []
-        for word in words:
-            if word in ("-p", "--parameter"):
-                name = next(words, "")
-                if "=" not in name and (value := next(words, None)) is not None:
-                    name += f"={value}"
-                word = f"--parameter={name}"
+        options = {name for parameter in self.params for name in parameter.opts if name.startswith("-")}
+        words, joined = deque(args), []
+        while words:
+            if (word := words.popleft()) in ("-p", "--parameter") and words:
+                word = f"--parameter={(name := words.popleft())}"
+                if "=" not in name and words and words[0] not in options:
+                    word += f"={words.popleft()}"
             joined.append(word)
         return super().parse_args(ctx, joined)
 

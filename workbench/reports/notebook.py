@@ -1,6 +1,7 @@
 """Finding a notebook, and reading the parameters that it is given."""
 
 import ast
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -82,10 +83,12 @@ def _value(name: str, text: str) -> Any:
     word = text.strip()
     if word.startswith(("[", "{", '"', "'")):
         try:
-            return yaml.safe_load(word)
-        except (yaml.YAMLError, ValueError) as error:
-            problem = getattr(error, "problem", error)
-            raise InputError(f"the value of {name} is not YAML: {one_line(problem, 120)}") from None
+            value = yaml.safe_load(word)
+            json.dumps(value, sort_keys=True)  # As papermill will, to keep it in the notebook.
+        except (yaml.YAMLError, ValueError, TypeError, RecursionError) as error:
+            problem = one_line(getattr(error, "problem", error), 120)
+            raise InputError(f"the value of {name} is not YAML that JSON could hold: {problem}") from None
+        return value
     if _DECIMAL.fullmatch(word):
         with suppress(ValueError):
             return int(word)

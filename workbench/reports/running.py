@@ -5,7 +5,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -45,33 +44,37 @@ class _ThisPython(AsyncKernelManager):
 
     @property
     def kernel_spec(self) -> KernelSpec:
+        quiet = "--log-level=CRITICAL"  # It logs the interrupt that shuts it down as an error.
         return KernelSpec(
-            argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", "--log-level=ERROR"],
+            argv=[sys.executable, "-m", "ipykernel_launcher", "-f", "{connection_file}", quiet],
             language="python",
             env={"PLOTLY_RENDERER": "plotly_mimetype"},
         )
 
 
 def run_notebook(notebook: Any, name: str, parameters: Mapping[str, Any]) -> Run:
-    started, died = time.monotonic(), False
+    started, stopped = time.monotonic(), None
+    notebook.metadata.pop("widgets", None)  # An earlier run's, with whatever errors they captured.
     with tempfile.TemporaryDirectory(prefix="gemm-workbench-") as scratch:
         path = Path(scratch, "notebook.ipynb")
         nbformat.write(notebook, path)
         try:
-            with suppress(papermill.PapermillExecutionError):  # The outputs say more.
-                papermill.execute_notebook(
-                    path,
-                    path,
-                    dict(parameters),
-                    kernel_name="python3",
-                    language="python",
-                    kernel_manager_class=_ThisPython,
-                    start_timeout=_START_TIMEOUT_S,
-                    progress_bar=False,
-                    stderr_file=sys.stderr,
-                )
+            papermill.execute_notebook(
+                path,
+                path,
+                dict(parameters),
+                kernel_name="python3",
+                language="python",
+                kernel_manager_class=_ThisPython,
+                start_timeout=_START_TIMEOUT_S,
+                progress_bar=False,
+                stderr_file=sys.stderr,
+            )
+        except papermill.PapermillExecutionError as error:
+            if not error.traceback:  # Otherwise the outputs have it.
+                stopped = "a cell failed, and its kernel could not say why"
         except DeadKernelError:
-            died = True
+            stopped = "its kernel died"
         done = nbformat.read(path, as_version=4)
 
     findings = [
@@ -85,7 +88,7 @@ def run_notebook(notebook: Any, name: str, parameters: Mapping[str, Any]) -> Run
     faults = [
         f"{kind}: {text}".strip(": ") for kind, text in raised if kind != "GateFailedError" or not explained
     ]
-    faults += ["its kernel died"] * died
+    faults += [stopped] if stopped else []
     if faults or not findings:
         check = Check("It runs to its end without an error", not faults, one_line("; ".join(faults), 1000))
         findings.insert(0, Findings(f"The notebook {name}", [check]))
