@@ -1,6 +1,7 @@
 """The gate on what the compiler makes of the kernels. It needs no GPU."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import pandas as pd
@@ -13,6 +14,7 @@ from workbench.reports.checks import newcomers, no_failures, nothing_lost
 from workbench.reports.figures import registers
 from workbench.reports.findings import Check, Findings
 from workbench.reports.gate import Gate
+from workbench.reports.options import check_options
 from workbench.results import columns
 from workbench.results.verdicts import CELL, THRESHOLD
 from workbench.toolchains.machine_code import NO_MATRIX_INSTRUCTION, SPILLS
@@ -41,8 +43,10 @@ def compile_gate(
     Args:
         baseline: A CSV that `accept` wrote, or a compile-only sweep's store or CSV.
         accept: Record these builds as this architecture's baseline.
-        problems, space, family, options: As for `sweep`; `arch` is among the options.
+        problems, space, family: As for `sweep`.
+        options: `sweep`'s arch, dtype, layout, db, max_instances, seed and progress.
     """
+    check_options(options, "arch")
     stored = Baseline(baseline, accept, _NEEDED)
     results = sweep(problems, space, family=family, compile_only=True, fresh=True, **options)
     fresh, old = results.df, stored.beside(results.df)
@@ -51,20 +55,21 @@ def compile_gate(
     both = before.merge(_figures(built), on=CELL, suffixes=("_old", ""))
     builds = both.drop_duplicates([name for name in both if name not in columns.PROBLEM])
 
-    notes = list(comparison.notes)
+    notes, checks = list(comparison.notes), [no_failures("Every kernel compiles", results.failures)]
     if accept:
-        checks = [no_failures("Every kernel compiles", results.failures)]
         checks.append(stored.record(built[_RECORDED], checks))
     else:
-        checks = [*_machine_code_checks(builds), *nothing_lost(stored, fresh, comparison.df, "compiled")]
-        checks.append(no_failures("Every kernel compiles", results.failures))
+        checks += [*_machine_code_checks(builds), *nothing_lost(stored, fresh, comparison.df)]
         notes += newcomers(comparison.df)
     if len(builds):
         notes.append(str(comparison).splitlines()[0])
     if lower := int((builds["occupancy"] < builds["occupancy_old"]).sum()):
         notes.append(f"Occupancy fell for {counted(lower, 'build')}")
-    if len(built) and built["instructions"].isna().all():
-        notes.append("This machine code is not read, so spills and matrix instructions go unchecked")
+    if len(reference := _figures(built) if accept else before):
+        unchecked = [what for what, known in _known(reference).items() if not known]
+        notes += [f"Not checked, as the baseline has no such figures: {', '.join(unchecked)}"] * bool(
+            unchecked
+        )
 
     title = f"Builds of {', '.join(fresh['family'].unique())} for {', '.join(fresh['arch'].unique())}"
     shown = builds.dropna(subset=["registers_old", "registers"])
@@ -77,10 +82,15 @@ def _figures(rows: pd.DataFrame) -> pd.DataFrame:
     return rows[[*CELL, "kernel"]].assign(**numbers, **lists)
 
 
+def _known(builds: pd.DataFrame, suffix: str = "") -> dict[str, bool]:
+    """Machine code that was read has a matrix instruction, or the flag that it has none."""
+    instructions, flags = ((builds[name + suffix] != "").any() for name in _LISTS)
+    spills = builds[f"spill_bytes{suffix}"].notna().any()
+    return {"spills": spills, "matrix instructions": instructions, "flags": instructions or flags}
+
+
 def _machine_code_checks(builds: pd.DataFrame) -> list[Check]:
-    """Only those that can fail: none where the baseline has no such figures."""
-    if builds["spill_bytes_old"].isna().all() and not (builds["instructions_old"] != "").any():
-        return []
+    """Only those that can fail."""
 
     def check(claim: str, column: str, worse: Callable[[Any, Any], object]) -> Check:
         rows = [
@@ -94,11 +104,12 @@ def _machine_code_checks(builds: pd.DataFrame) -> list[Check]:
         return Check.none_of(claim, pd.DataFrame(rows, columns=["Kernel", "Baseline", "Now"]), detail)
 
     checked_apart = {SPILLS, NO_MATRIX_INSTRUCTION}
-    return [
+    checks = [
         check("No kernel spills more", "spill_bytes", lambda old, new: pd.notna(old) and not new <= old),
         check("No kernel loses a matrix instruction", "instructions", lambda old, new: _set(old) - _set(new)),
         check("No kernel gains a flag", "flags", lambda old, new: _set(new) - _set(old) - checked_apart),
     ]
+    return list(compress(checks, _known(builds, "_old").values()))
 
 
 def _set(listed: str) -> set[str]:

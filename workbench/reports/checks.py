@@ -6,18 +6,20 @@ from workbench.reports.baseline import Baseline
 from workbench.reports.findings import Check
 from workbench.results.digest import shape_labels
 from workbench.results.verdicts import Verdict
-from workbench.workflows.comparison import counted, in_common, news, subjects, tally
+from workbench.workflows.comparison import counted, in_common, news, subjects
 
 
-def nothing_lost(baseline: Baseline, fresh: pd.DataFrame, cells: pd.DataFrame, did: str) -> list[Check]:
-    """What keeps a gate from passing on nothing. `cells` compares the baseline with `fresh`."""
+def nothing_lost(baseline: Baseline, fresh: pd.DataFrame, cells: pd.DataFrame) -> list[Check]:
+    """What keeps a gate from passing on nothing. `cells` compares the baseline with `fresh`.
+
+    A cell that is now tried and fails is left to `no_failures`.
+    """
     own = subjects(cells)
-    lost = own[own["verdict"].isin([Verdict.BROKEN, Verdict.MISSING])]
-    table = news(lost).rename(columns={"Change": "Now"})
-    detail = tally(lost["verdict"]) if len(lost) else ""
+    lost = news(own[own["verdict"] == Verdict.MISSING]).drop(columns="Verdict")
+    detail = f"{counted(len(lost), 'cell')} missing" if len(lost) else ""
     return [
         baseline.overlap(fresh, in_common(cells)),
-        Check.none_of(f"Every cell that {did} still does", table, detail),
+        Check.none_of("Every cell of the baseline is tried", lost.rename(columns={"Change": "Now"}), detail),
     ]
 
 

@@ -18,6 +18,7 @@ from workbench.reports.checks import no_failures, nothing_lost
 from workbench.reports.figures import errors
 from workbench.reports.findings import Check, Findings
 from workbench.reports.gate import Gate
+from workbench.reports.options import check_options
 from workbench.results import columns
 from workbench.results.digest import shape_labels
 from workbench.results.results import Results
@@ -46,8 +47,10 @@ def correctness_gate(
         dtype: One or several. None is each family's default.
         baseline: A CSV of the cells that were right. With one, a cell that is no longer tried fails too.
         accept: Record the baseline instead.
-        problems, space, options: As for `sweep`.
+        problems, space: As for `sweep`.
+        options: `sweep`'s layout, db, max_instances, seed, kernel_timeout_s and progress.
     """
+    check_options(options)
     if baseline is None and accept is not False:
         raise InputError("there is no baseline to accept: name its file with the parameter baseline")
     stored = None if baseline is None else Baseline(baseline, accept, _RECORDED)
@@ -63,7 +66,7 @@ def correctness_gate(
         checks.append(stored.record(own[own["status"] == Status.OK][_RECORDED], checks))
     elif stored:
         cells = compare_cells(stored.beside(fresh), fresh, THRESHOLD, [*CELL, *columns.SETTING])
-        checks += nothing_lost(stored, fresh, cells, "gave right answers")
+        checks += nothing_lost(stored, fresh, cells)
     title = f"Correctness on {' and '.join(fresh['device'].unique())}"
     return Gate(Findings(title, checks, notes), fresh, [errors(fresh)])
 
@@ -97,6 +100,8 @@ def _sweeps(families: Sequence[Family], dtype: str | Sequence[str] | None) -> li
     names: list[Any] = list(dtype) if isinstance(dtype, list | tuple) else [dtype]
     if not families or not names:
         raise InputError(f"the list of {'datatypes' if families else 'families'} is empty")
+    for name in names:
+        check_options({"dtype": name})
     has = {f: f.dtypes(choose_target(f, None, compile_only=False).arch) for f in families}
     pairs = [(f, name) for f in families for name in names if name is None or name in has[f]]
     strays = [(families[0], name) for name in names if name not in {name for _, name in pairs}]

@@ -6,10 +6,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.model.reading import BASELINE, FAILURES
-from workbench.plots.style import BLUE, GREY, ORANGE, category_axis, figure, plain
+from workbench.plots.style import BLUE, GREY, GRID, ORANGE, category_axis, figure, plain
 from workbench.results.digest import shape_labels
 
-_AXIS = {"automargin": True, "gridcolor": "rgba(128,128,128,0.2)", "zeroline": False}
+_AXIS = {"automargin": True, "gridcolor": GRID, "zeroline": False}
 _MARKERS = ((BLUE, "circle"), ("#009E73", "square"), ("#CC79A7", "diamond"), ("#E69F00", "triangle-up"))
 
 

@@ -16,6 +16,7 @@ from workbench.reports.baseline import Baseline, PathSource
 from workbench.reports.checks import newcomers, no_failures, nothing_lost
 from workbench.reports.findings import Check, Findings
 from workbench.reports.gate import Gate
+from workbench.reports.options import check_options
 from workbench.reports.retiming import Retimer
 from workbench.results import columns
 from workbench.results.verdicts import CELL, THRESHOLD, Verdict, compare_cells
@@ -52,8 +53,10 @@ def performance_gate(
         baseline: A CSV that `accept` wrote. A sweep's store or CSV also serves, but is noisier.
         accept: Time every cell as a finalist, and record that as this device's baseline.
         threshold: The least slowdown that fails, as a share.
-        problems, space, family, mode, seed, kernel_timeout_s, progress, options: As for `sweep`.
+        problems, space, family, mode, seed, kernel_timeout_s, progress: As for `sweep`.
+        options: `sweep`'s dtype, layout, db and max_instances.
     """
+    check_options(options)
     check_share("threshold", threshold)
     stored = Baseline(baseline, accept, CELL_COLUMNS)
     target = choose_target(family, None, compile_only=False)
@@ -76,8 +79,7 @@ def performance_gate(
 
     fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(swept), suspects)
     own, comparison = subjects(fresh), compare_rows(old, fresh, threshold)
-    wrong = own[own["status"].isin([Status.MISMATCH, Status.ZERO])]
-    checks = [no_failures("No kernel gives a wrong answer", wrong)]
+    checks = [no_failures("Every kernel passes its check", own[own["status"].isin(FAILURES)])]
     notes = [target.note] if target.note else []
     if accept:
         working = fresh[fresh["status"] == Status.OK].round({"margin": 4})
@@ -85,10 +87,8 @@ def performance_gate(
         checks.append(stored.record(working[_RECORDED] if solved else working.iloc[:0], checks))
         notes += [f"Against the earlier baseline: {str(comparison).splitlines()[0]}"] * (len(old) > 0)
     else:
-        checks = [_no_slowdown(comparison), *nothing_lost(stored, fresh, comparison.df, "ran"), *checks]
-        notes += [*comparison.notes, *newcomers(comparison.df)]
-    if failed := int(own["status"].isin(FAILURES).sum()):
-        notes.append(f"Failed, so not timed: {counted(failed, 'cell')}")
+        checks = [*_no_slowdown(comparison), *checks, *nothing_lost(stored, fresh, comparison.df)]
+        notes += [*_blind_spots(comparison), *comparison.notes, *newcomers(comparison.df)]
     notes.append(f"Timed again after the sweep: {(own['rounds'] > 0).sum():,} of {counted(len(own), 'cell')}")
 
     title = f"Performance of {', '.join(each.name for each in target.families)} on {target.device}"
@@ -96,9 +96,21 @@ def performance_gate(
     return Gate(Findings(title, checks, notes), comparison.df, figures)
 
 
-def _no_slowdown(comparison: Comparison) -> Check:
+def _no_slowdown(comparison: Comparison) -> list[Check]:
+    """No such check where no time was compared: it could not fail."""
     timed = subjects(comparison.df).dropna(subset="change")
     claim = f"No cell is more than {comparison.threshold * 100:g}% slower, beyond the noise"
-    detail = tally(timed["verdict"]) if len(timed) else "none was compared"
     table = news(timed[timed["verdict"] == Verdict.SLOWER]).drop(columns="Verdict")
-    return Check.none_of(claim, table, detail)
+    return [Check.none_of(claim, table, tally(timed["verdict"]))] * (len(timed) > 0)
+
+
+def _blind_spots(comparison: Comparison) -> list[str]:
+    """On a noisy machine the gate passes what it cannot tell from noise, and has to say so."""
+    cells = subjects(comparison.df)
+    hidden = cells[(cells["verdict"] == Verdict.AMBIGUOUS) & (cells["change"] > comparison.threshold)]
+    if hidden.empty:
+        return []
+    return [
+        f"Slower than the threshold allows, but within the noise: {counted(len(hidden), 'cell')}, "
+        f"by up to {hidden['change'].max():.1%}"
+    ]

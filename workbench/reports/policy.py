@@ -17,6 +17,7 @@ from workbench.policies.policy import Policy
 from workbench.reports.baseline import Baseline, PathSource
 from workbench.reports.findings import Check, Findings
 from workbench.reports.gate import Gate
+from workbench.reports.options import check_options
 from workbench.results import columns
 from workbench.results.digest import shape_labels
 from workbench.results.results import Results
@@ -55,8 +56,10 @@ def policy_gate(
         least_efficiency: For the best time over the pick's, as a weighted geometric mean.
         family: By default those that the policy was fitted on.
         vendor: Whether the vendor's library counts among the best. By default as it was fitted, or else True.
-        space, options: As for `sweep`.
+        space: As for `sweep`.
+        options: `sweep`'s dtype, layout, mode, db, max_instances, seed, kernel_timeout_s and progress.
     """
+    check_options(options, "mode")
     check_share("least_efficiency", least_efficiency)
     if vendor is not None and not isinstance(vendor, bool):
         raise InputError(f"vendor cannot be {vendor!r}; accepted: True, False, None")
@@ -87,6 +90,8 @@ def policy_gate(
     notes = [target.note] if target.note else []
     if fitted := int(rows["fitted"].sum()):
         notes.append(f"Not held out: the policy was fitted on the N and K of {counted(fitted, 'shape')} here")
+    if failed := len(results.failures):
+        notes.append(f"Failed in the sweep, so not among the best: {counted(failed, 'cell')}")
     figures = [policy_speedups(scores, dtype=name) for name in rows["dtype"].unique()]
     shown = [*_SHAPE, "weight", "pick", "status", "latency_us", "efficiency"]
     df = rows[shown].assign(best=rows["baseline_kernel"], best_us=rows["baseline_us"])
@@ -96,9 +101,8 @@ def policy_gate(
 def _problems(policy: Policy, problems: ProblemSource | None) -> ProblemSource:
     """A fitted policy says of which kind they are."""
     if isinstance(policy, FittedPolicy):
-        return [
-            policy.scope.problem((p.M, p.N, p.K), p.weight) for p in load_problems(problems or policy.shapes)
-        ]
+        listed = load_problems(policy.shapes if problems is None else problems)
+        return [policy.scope.problem((p.M, p.N, p.K), p.weight) for p in listed]
     if problems is None:
         raise InputError(f"{policy.name} is a rule, which has no shapes of its own: give problems")
     return problems
