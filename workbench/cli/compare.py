@@ -42,6 +42,8 @@ def compare(
     if problems and (db or old_run or new_run):
         raise InputError("--problems times two variants now, so it takes no --db, --old-run or --new-run")
     sides = [old, new] if problems else [_stored(old, old_run, db), _stored(new, new_run, db)]
+    if db and not any(map(_is_run, (old, new))):
+        raise InputError("--db holds the runs that OLD and NEW name by number or as last, and neither does")
     comparison = workbench.compare(
         *sides,
         threshold=threshold,
@@ -64,6 +66,10 @@ def compare(
 def _stored(name: str, run: str | None, db: Path | None) -> Any:
     if run is not None:
         return workbench.open_results(name, run=shared.run_named(run))
-    if (name == "last" or name.isdecimal()) and (db or not os.path.isfile(name)):  # noqa: PTH113
+    if _is_run(name) and (db or not os.path.isfile(name)):  # noqa: PTH113
         return workbench.open_results(db, run=shared.run_named(name))
     return name
+
+
+def _is_run(name: str) -> bool:
+    return name == "last" or name.isdecimal()

@@ -7,11 +7,10 @@ import plotly.graph_objects as go
 
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
-from workbench.plots.style import BLUE, GREY, ORANGE, figure, plain
+from workbench.plots.style import BLUE, GREY, GRID, ORANGE, figure, plain
 from workbench.results.digest import shape_labels
 from workbench.results.verdicts import COMPILE_THRESHOLD, Verdict
 
-_GRID = "rgba(128,128,128,0.2)"
 _MARKERS = {
     Verdict.SAME: {"color": GREY, "symbol": "circle", "size": 6},
     Verdict.AMBIGUOUS: {"color": GREY, "symbol": "circle-open", "size": 7},
@@ -56,9 +55,9 @@ def changes(data: Any, time: str | None = None) -> go.Figure:
     ]
     remarks = [f"The band is the threshold of {limit * 100:g}%"] if limit else []
     remarks += [f"Not drawn: {', '.join(undrawn)}"] if undrawn else []
-    band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "fillcolor": _GRID, "line_width": 0}
+    band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "fillcolor": GRID, "line_width": 0}
     bars = bool(rows["change"].count() <= _MOST_ERROR_BARS)
-    axis = {"automargin": True, "gridcolor": _GRID}
+    axis = {"automargin": True, "gridcolor": GRID}
     return figure(
         [_marks(rows[rows["verdict"] == name], name, unit, bars) for name in _MARKERS if name in counts],
         f"Change of {time} time",

@@ -12,15 +12,13 @@ from scipy.special import stdtrit
 
 from workbench.model.reading import BASELINE, FAILURES, Status
 from workbench.results import columns
-from workbench.results.winners import uncertainty
+from workbench.results.winners import LEAST_MARGIN, uncertainty
 
 CELL = [*columns.PROBLEM, "family", "config"]
 
 THRESHOLD = 0.03
 COMPILE_THRESHOLD = 0.2
 
-_LEAST_MARGIN = 0.005
-"""Two runs differ by about this much even when each one's samples agree closely."""
 _UNKNOWN_MARGIN = np.log(2)
 """Where no noise was measured, only a doubling is believed."""
 _BUILDS_FOR_SCATTER = 5
@@ -82,7 +80,7 @@ def compare_cells(
     shift = np.log(cells["new_us"].astype(float) / cells["old_us"].astype(float))
     own = [cells[name].astype(float).fillna(_UNKNOWN_MARGIN) for name in ("old_margin", "margin")]
     drift = _drift(cells, shift, key) if control else 0
-    margin = np.sqrt(own[0] ** 2 + own[1] ** 2 + (2 * drift) ** 2 + _LEAST_MARGIN**2)
+    margin = np.sqrt(own[0] ** 2 + own[1] ** 2 + (2 * drift) ** 2 + LEAST_MARGIN**2)
     one_reading = (shift == 0) & (own[0] == own[1])
     margin = margin.mask(one_reading, 0).where(shift.notna())
 

@@ -9,7 +9,7 @@ from workbench.results import columns
 
 _GROUP = [*columns.SETTING, *columns.PROBLEM]
 _YARDSTICK_DTYPES = [name for name, kind in DATATYPES.items() if kind.yardstick]
-_LEAST_MARGIN = 0.005
+LEAST_MARGIN = 0.005
 """Two runs differ by about this much even when each one's samples agree closely."""
 _MEDIAN_ERROR = 1.2533
 """A median's standard error, over a mean's."""
@@ -41,7 +41,7 @@ def uncertainty(rows: pd.DataFrame) -> pd.Series:
 
 def noise_margin(rows: pd.DataFrame, rivals: pd.DataFrame) -> pd.Series:
     """By how much each pair's latencies must differ, as a share, for one to be the faster."""
-    return np.maximum(_LEAST_MARGIN, 2 * np.hypot(uncertainty(rows), uncertainty(rivals)))
+    return np.maximum(LEAST_MARGIN, 2 * np.hypot(uncertainty(rows), uncertainty(rivals)))
 
 
 def geometric_mean(values: pd.Series) -> float:

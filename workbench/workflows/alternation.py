@@ -45,15 +45,19 @@ def time_in_turn(
         # As if they had tied in screening, which sends them straight to the final.
         jobs += [Job(problem, screened_us=dict.fromkeys(final, 1.0)) for final in _finals(parties)]
 
+    compile_s: dict[object, float | None] = {}
     with closing(Engine(jobs, settings)) as engine:
         while not engine.finished:
             engine.step(wait_s=0.1)
             for outcome in engine.take_outcomes():
-                reading = outcome.reading
-                cell_of[outcome.kernel] |= {
+                kernel, reading = outcome.kernel, outcome.reading
+                # Two workers can make one build at once, for two problems. It has one compile time.
+                build = (kernel.family, kernel.config, kernel.signature)
+                compile_s.setdefault(build, outcome.figures.get("compile_s"))
+                cell_of[kernel] |= {
                     **{"status": str(reading.status), "reason": reading.reason, "stage": str(reading.stage)},
                     **{"latency_us": reading.latency_us, "noise": reading.noise, "timing": reading.timing},
-                    **{"samples": len(reading.samples_us), "compile_s": outcome.figures.get("compile_s")},
+                    **{"samples": len(reading.samples_us), "compile_s": compile_s[build]},
                 }
     return pd.DataFrame(records).astype(dict.fromkeys(["latency_us", "noise", "compile_s"], float))
 

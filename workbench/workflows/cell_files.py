@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from workbench.formats.document import SQLITE
 from workbench.formats.text import read_text
 from workbench.model.errors import InputError, one_line, unknown
 from workbench.model.reading import Status
@@ -16,23 +17,22 @@ from workbench.results.verdicts import CELL
 
 CELL_COLUMNS = [*CELL, *columns.SETTING, "kernel", "status", "latency_us"]
 
-_SQLITE_HEADER = b"SQLite format 3\0"
 _WHOLE = ("M", "N", "K", "cu_count")
 _NUMBERS = ("latency_us", "noise", "samples", "margin", "compile_s", "registers", "spill_bytes", "occupancy")
 
 
 def read_cells(source: str | os.PathLike[str], needed: Sequence[str] = CELL_COLUMNS) -> pd.DataFrame:
     path = Path(source).expanduser()
-    rows = open_results(path).df if is_store(path) else _read_csv(path, needed)
+    rows = open_results(path).df if _is_store(path) else _read_csv(path, needed)
     if "margin" not in rows and not {"noise", "samples"} <= set(rows):
         rows["margin"] = float("nan")
     return rows
 
 
-def is_store(path: Path) -> bool:
+def _is_store(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+            return file.read(len(SQLITE)) == SQLITE
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
 

@@ -11,7 +11,7 @@ from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import MODES
-from workbench.results.results import Results
+from workbench.results.results import Results, store_path
 from workbench.results.verdicts import THRESHOLD
 from workbench.workflows.cell_files import read_cells
 from workbench.workflows.comparison import Comparison
@@ -96,7 +96,7 @@ def _rows(source: object) -> pd.DataFrame:
         return source.df
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a {type(source).__name__} is no result store; {_FOR_VARIANTS}")
-    path = os.path.expanduser(source)  # noqa: PTH111
-    if path.endswith(".py") or not os.path.isfile(path):  # noqa: PTH113
-        raise InputError(f"there is no result store at {path}; {_FOR_VARIANTS}")
+    path = store_path(source)
+    if path.suffix == ".py" or not os.path.isfile(path):  # noqa: PTH113
+        raise InputError(f"{os.fspath(source)} is no result store; {_FOR_VARIANTS}")
     return read_cells(path)

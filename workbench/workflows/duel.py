@@ -19,7 +19,6 @@ from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.config import Config
 from workbench.model.errors import InputError
-from workbench.model.reading import BASELINE
 from workbench.results import columns
 from workbench.results.verdicts import compare_cells, pooled, without_drift
 from workbench.workflows.alternation import ROUNDS, time_in_turn
@@ -57,13 +56,19 @@ def duel(variants: Sequence[Variant], terms: Terms, threshold: float, progress: 
     configs = dict.fromkeys(
         k.config for (name, _), e in base.expansions.items() if name == old.family.name for k in e.legal
     )
-    fixed = {knob for config in configs for knob in config} - {*old.knobs, *new.knobs}
+    dtypes = {problem.signature.dtype for problem in base.problems}
+    old_knobs, new_knobs = (
+        {knob.name for dtype in dtypes for knob in each.family.knobs(target.arch, dtype)} for each in variants
+    )
+    fixed = (old_knobs & new_knobs) - {*old.knobs, *new.knobs}
     sides = []
-    for side, variant in enumerate(variants):
-        space = [{**config, **variant.knobs} for config in configs]
+    for side, (variant, knobs) in enumerate(zip(variants, (old_knobs, new_knobs), strict=True)):
+        space = [{k: v for k, v in config.items() if k in knobs} | dict(variant.knobs) for config in configs]
         plan = plan_sweep(base.problems, space, replace(target, families=(variant.family,)))
         sides.append(_cells(plan, variant.family, fixed).assign(side=side))
     cells, notes = _legal_pairs(pd.concat(sides, ignore_index=True))
+    if lone := sorted((old_knobs ^ new_knobs) - {*old.knobs, *new.knobs}):
+        notes.append(f"Knobs that only one variant has take their first legal value: {', '.join(lone)}")
 
     settings = Settings(target.arch, target.device, terms.mode, terms.seed, terms.kernel_timeout_s)
     rounds = []
@@ -85,7 +90,7 @@ def duel(variants: Sequence[Variant], terms: Terms, threshold: float, progress: 
 
 
 def _cells(plan: Plan, family: Family, fixed: set[str]) -> pd.DataFrame:
-    """`pair` holds the knobs that the variants share. One that only this has takes its first value."""
+    """`pair` holds the knobs that the variants share. Of the kernels that agree in those, one stays."""
     rows = [
         {name: getattr(problem, name) for name in (*columns.PROBLEM, "name", "weight")}
         | {"d_operands": "+".join(problem.d_operands), "family": family.name, "config": kernel.config.key}
@@ -93,9 +98,9 @@ def _cells(plan: Plan, family: Family, fixed: set[str]) -> pd.DataFrame:
         | {"kernel": "" if illegal else family.kernel_name(kernel.config, kernel.signature)}
         for problem in plan.problems
         for kernel, illegal in plan.cells(problem)
-        if kernel.family.name != BASELINE or family.name == BASELINE
+        if kernel.family.name == family.name
     ]
-    return pd.DataFrame(rows).drop_duplicates(_PAIR)
+    return pd.DataFrame(sorted(rows, key=lambda row: bool(row["illegal"]))).drop_duplicates(_PAIR)
 
 
 def _legal_pairs(cells: pd.DataFrame) -> tuple[pd.DataFrame, list[str]]:
