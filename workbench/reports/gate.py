@@ -1,5 +1,6 @@
 """What every gate gives."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 import pandas as pd
 
 from workbench.reports.findings import MIME_TYPE, Findings
+
+FIGURE_MIME_TYPE = "application/vnd.plotly.v1+json"
+FIGURE_CONFIG = {"responsive": True, "displaylogo": False, "showSendToCloud": False}
 
 
 class GateFailedError(AssertionError):
@@ -42,4 +46,5 @@ class Gate:
         found = self._findings
         display({MIME_TYPE: asdict(found), "text/html": found.html(), "text/plain": str(found)}, raw=True)
         for figure in self._figures:
-            display(figure)
+            # Not display(figure), which spends seconds on importing nbformat.
+            display({FIGURE_MIME_TYPE: json.loads(figure.to_json()) | {"config": FIGURE_CONFIG}}, raw=True)

@@ -13,12 +13,11 @@ from nbconvert import HTMLExporter
 
 from workbench import __version__
 from workbench.reports.findings import MIME_TYPE, template
+from workbench.reports.gate import FIGURE_CONFIG, FIGURE_MIME_TYPE
 from workbench.reports.running import Run
 
-_FIGURE = "application/vnd.plotly.v1+json"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _PAPERMILLS_OWN = "papermill-error-cell-tag"
-_CONFIG = {"responsive": True, "displaylogo": False, "showSendToCloud": False}
 
 
 def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
@@ -29,8 +28,8 @@ def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         log += [output.text for output in cell.outputs if output.get("name") == "stderr"]
         cell.outputs = [output for output in cell.outputs if _belongs_in_the_body(output, run)]
-        for output in (output for output in cell.outputs if _FIGURE in output.get("data", {})):
-            output.data = {"text/html": _figure(output.data[_FIGURE], next(numbers))}
+        for output in (output for output in cell.outputs if FIGURE_MIME_TYPE in output.get("data", {})):
+            output.data = {"text/html": _figure(output.data[FIGURE_MIME_TYPE], next(numbers))}
     exporter = HTMLExporter(
         template_name="basic",
         exclude_input=True,
@@ -57,16 +56,15 @@ def _belongs_in_the_body(output: Any, run: Run) -> bool:
     if output.output_type == "error":
         return output.ename != "GateFailedError" and output.evalue != run.refusal
     data = output.get("data", {})
-    return (
-        output.get("name") != "stderr" and MIME_TYPE not in data and (_WIDGET not in data or _FIGURE in data)
-    )
+    dead = _WIDGET in data and FIGURE_MIME_TYPE not in data
+    return output.get("name") != "stderr" and MIME_TYPE not in data and not dead
 
 
 def _figure(figure: Mapping[str, Any], number: int) -> str:
     """nbconvert has no renderer for plotly's own format, and would drop it."""
     return plotly.io.to_html(
         {key: figure[key] for key in ("data", "layout", "frames") if key in figure},
-        config=_CONFIG,
+        config=FIGURE_CONFIG,
         include_plotlyjs=False,
         full_html=False,
         default_height="450px",
