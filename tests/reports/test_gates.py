@@ -1,0 +1,195 @@
+"""The gates' decisions, on times that each test dictates."""
+
+import random
+from functools import partial
+from pathlib import Path
+
+import nbformat
+import pandas as pd
+import pytest
+
+import workbench
+from workbench import InputError, reports
+from workbench.model.paths import bundled
+from workbench.model.reading import Status
+
+SHAPES = "64x64x64,128x64x64"
+QUIETLY = {"family": "cpu", "baseline": "baseline.csv", "progress": False}
+BASELINE = Path("baseline.csv")
+
+
+def failed(gate):
+    """The lines of the checks that failed."""
+    lines = [line.removeprefix("  FAILED ") for line in str(gate).splitlines() if line.startswith("  FAILED")]
+    assert gate.passed == bool(gate) == (not lines)
+    return "\n".join(lines)
+
+
+def on(tile_m, outcome):
+    return lambda cell: outcome if cell.tile_m == tile_m else 1
+
+
+@pytest.fixture(scope="module")
+def recorded():
+    return []
+
+
+@pytest.fixture
+def performance(machine, tiles, recorded):
+    """With a baseline of four cells, which only the first test waits for."""
+    gate = partial(reports.performance_gate, problems=SHAPES, space=tiles(48, 96), **QUIETLY)
+    if not recorded:
+        gate(accept=True).require()
+        recorded.append(BASELINE.read_text())
+    BASELINE.write_text(recorded[0])
+    machine.turns.clear()
+    return gate
+
+
+def test_a_slowdown_fails_above_the_threshold_and_after_three_rounds_beside_the_vendor(machine, performance):
+    machine.factor = lambda cell: {(48, 64): 1.05, (96, 64): 1.02}.get((cell.tile_m, cell.M), 1)
+    gate = performance()
+    assert failed(gate).startswith("No cell is more than 3% slower, beyond the noise: 1 slower")
+    assert gate.df.loc[0, ["M", "kernel"]].tolist() == [64, "cpu_fp32_pack_ab_48x64x256_6x16"]
+    rounds = [[(cell.M, cell.tile_m) for cell in final] for (final,) in machine.turns[1:]]
+    assert [set(cells) for cells in rounds] == [{(64, None), (64, 48), (64, 96)}] * 3
+    with pytest.raises(AssertionError, match=r"64x64x64 +cpu_fp32_pack_ab_48x64x256_6x16 +\+\d"):
+        gate.require()
+    assert performance(threshold=0.12).passed
+
+
+def test_a_disturbance_of_the_sweep_or_also_of_a_round_does_not_fail(machine, performance):
+    machine.factor = lambda cell: 2 if cell.turn < {48: 1, 96: 2}.get(cell.tile_m, 0) else 1
+    assert performance().passed
+
+
+def test_a_machine_that_is_slower_as_a_whole_passes_and_says_what_it_could_not_see(machine, performance):
+    machine.factor = lambda cell: 1.2
+    gate = performance()
+    assert gate.passed
+    assert "but within the noise: 4 cells, by up to 2" in str(gate)
+    assert "The vendor's library itself moved by" in str(gate)
+
+
+def test_accept_replaces_only_this_setting_and_only_if_every_kernel_works(machine, performance):
+    assert performance(accept=True, mode="sustained").passed
+    before = BASELINE.read_text()
+    machine.factor = on(48, Status.CRASHED)
+    assert "a check failed, so baseline.csv is left as it was" in failed(performance(accept=True))
+    assert BASELINE.read_text() == before
+
+    machine.factor = on(48, 2)
+    assert performance(accept=True).passed
+    slowest = pd.read_csv(BASELINE).query("family == 'cpu'").groupby("mode")["latency_us"].max()
+    assert slowest.round(-1).to_dict() == {"burst": 200, "sustained": 100}
+
+
+@pytest.mark.parametrize("name", ["performance_gate", "correctness_gate", "compile_gate"])
+def test_no_gate_passes_on_nothing(machine, tiles, name):
+    gate = partial(getattr(reports, name), **QUIETLY)
+    gate(SHAPES, tiles(48, 96), accept=True).require()
+
+    # The store holds a good reading of this cell, so a gate that resumed would not see it fail.
+    machine.factor = lambda cell: Status.COMPILE_FAILED if (cell.tile_m, cell.M) == (48, 64) else 1
+    found = failed(gate(SHAPES, tiles(48)))
+    assert ": 1 compile_failed" in found
+    assert "Every cell of the baseline is tried: 2 cells missing" in found
+
+    machine.factor = lambda cell: 1
+    pd.read_csv(BASELINE).assign(device="Another", arch="gfx90a").to_csv(BASELINE, index=False)
+    assert "0 cells in common with baseline.csv, which holds Another" in failed(gate(SHAPES, tiles(48, 96)))
+
+
+def test_a_baseline_without_rows_or_a_suite_that_is_all_skipped_fails(machine, performance):
+    machine.factor = lambda cell: Status.SKIPPED if cell.family == "cpu" else 1
+    assert "there is nothing to record" in failed(performance(accept=True))
+    assert "every shape has a kernel: 0 of 2" in failed(reports.correctness_gate(SHAPES, family="cpu"))
+
+    machine.factor = lambda cell: 1
+    BASELINE.write_text(BASELINE.read_text().splitlines()[0])
+    assert "which holds nothing" in failed(performance())
+
+
+def test_the_compile_gate_names_new_spills_lost_instructions_and_new_flags(machine, tiles):
+    usual = {"registers": 64, "spill_bytes": 0, "instructions": "mma", "flags": ""}
+    machine.figures = lambda cell: usual
+    gate = partial(reports.compile_gate, SHAPES, tiles(48, 96, 192), **QUIETLY)
+    gate(accept=True).require()
+    assert gate().passed
+
+    worse = {
+        48: {"spill_bytes": 16, "flags": "spills"},
+        96: {"instructions": "", "flags": "no matrix instruction"},
+        192: {"flags": "narrow stores"},
+    }
+    machine.figures = lambda cell: usual | worse[cell.tile_m]
+    found = gate()
+    claims = ("spills more", "loses a matrix instruction", "gains a flag")
+    assert failed(found).splitlines() == [f"No kernel {claim}: 1 of 3 builds did" for claim in claims]
+    assert "48x64x256_6x16  0 bytes  16 bytes" in str(found)
+
+
+def test_the_compile_gate_claims_nothing_of_figures_that_it_lacks(machine, tiles):
+    machine.figures = lambda cell: {"spill_bytes": 0}
+    gate = partial(reports.compile_gate, SHAPES, tiles(48), **QUIETLY)
+    for found in map(str, (gate(accept=True), gate())):
+        assert "Not checked, as the baseline has no such figures: matrix instructions, flags" in found
+        assert "loses" not in found
+    assert "No kernel spills more" in found
+
+
+def test_a_fitted_policy_fails_when_its_pick_breaks_or_no_shape_is_in_common(machine, tiles, db):
+    machine.factor = on(48, 2)
+    workbench.sweep("64x64x64", tiles(48, 96), family="cpu", progress=False)
+    policy = workbench.fit_policy(db, "table")
+    gate = partial(reports.policy_gate, policy, space=tiles(48, 96), baseline=BASELINE, progress=False)
+    gate(accept=True).require()
+
+    machine.factor = on(96, Status.MISMATCH)
+    found = failed(gate(problems=pd.DataFrame({"M": [32], "N": [64], "K": [64]})))
+    for detail in ("passes its check: 0 of 1", "is the baseline's: 0 of 1", "0 shapes in common"):
+        assert detail in found
+
+
+def test_the_sensitivity_notebook_tells_5_percent_from_a_modelled_noise(machine, tiles):
+    """This holds the gate's statistics to a model. It says nothing of any device's noise."""
+    machine.noise, machine.scatter, luck = 0.01, 0.003, random.Random(0)
+    machine.factor = lambda cell: 1.3 if luck.random() < 0.01 else 1
+    cells = nbformat.read(bundled("notebooks", "benchmarks/gate_sensitivity.ipynb"), 4).cells
+    defaults, *rest = (cell.source for cell in cells if cell.cell_type == "code")
+    names = {}
+    exec(defaults, names)
+    names |= {"family": "cpu", "space": tiles(*range(6, 306, 6)), "cells": 1000}
+    names["problems"] = [(m, 64, 64) for m in range(1, 21)]
+    exec("\n".join(rest), names)
+    table = names["table"]
+    assert table.loc["unchanged", ["slower", "cells", "passed"]].tolist() == [0, 1000, True]
+    assert table.loc["slowed", ["cells", "passed"]].tolist() == [40, False]
+    assert table.at["slowed", "slower"] >= 36
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("performance", {"accept": False}, "there is no baseline baseline.csv; record one with --accept"),
+        ("performance", {"accept": "false"}, "accept cannot be 'false'"),
+        ("performance", {"threshold": 5}, "threshold cannot be 5; accepted: a share between 0 and 1"),
+        ("performance", {"baseline": "results.db"}, "named like a result store"),
+        ("performance", {"baseline": "notes.csv"}, "it has no column"),
+        ("performance", {"family": "vendor"}, "this gate's control"),
+        ("performance", {"time_budget_s": 1}, "unknown option 'time_budget_s'"),
+        ("performance", {"db": 5}, "db cannot be 5"),
+        ("compile", {"arch": 90}, "arch cannot be 90"),
+        ("correctness", {"baseline": None}, "there is no baseline to accept"),
+        ("correctness", {"family": []}, "the list of families is empty"),
+        ("correctness", {"dtype": [["fp32"]]}, "dtype cannot be"),
+        ("correctness", {"dtype": ["fp32", "bf16"]}, "cpu has no dtype 'bf16'"),
+        ("policy", {"policy": "vendor", "problems": None}, "give problems"),
+        ("policy", {"policy": "vendor", "least_efficiency": 0}, "least_efficiency cannot be 0"),
+    ],
+)
+def test_bad_input_is_refused_before_anything_is_measured(machine, write, name, options, message):
+    notes = write("notes.csv", "to do\nall of it\n")
+    with pytest.raises(InputError, match=message):
+        getattr(reports, f"{name}_gate")(**{"problems": SHAPES, "accept": True, **QUIETLY, **options})
+    assert (machine.turns, notes.read_text()) == ([], "to do\nall of it\n")
