@@ -87,7 +87,8 @@ def test_it_says_when_devices_or_modes_differ(sweep, cli, refused):
 
 def test_nothing_in_common_fails_and_a_shared_reading_is_named(sweep, cli):
     sweep(48), sweep(48, layout="rrr")
-    assert "the very same reading for 2 cells" in cli("compare 1 1")[2]
+    err = cli("compare 1 1")[2]
+    assert ("the very same reading for 2 cells" in err, "1 from the build cache" in err) == (True, True)
     status, _, err = cli("compare 1 2")
     assert (status, err.splitlines()[0]) == (1, "No cells in common: 1 missing, 1 new")
 

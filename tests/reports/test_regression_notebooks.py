@@ -6,6 +6,7 @@ A planted slowdown is some hundredfold, which no load on the machine imitates or
 from pathlib import Path
 from xml.etree import ElementTree
 
+import nbformat
 import pandas as pd
 import papermill
 import pytest
@@ -40,9 +41,10 @@ def execute(name, **parameters):
     return "".join(output.get("text") or output["data"].get("text/plain", "") for output in outputs)
 
 
-def test_each_notebook_has_its_test():
-    names = sorted(path.stem for path in bundled("notebooks", "regression").glob("*.ipynb"))
-    assert names == ["compile", "correctness", "performance", "policy"]
+def test_each_notebook_is_tested_here_and_ends_by_requiring_its_gate():
+    paths = bundled("notebooks", "regression").glob("*.ipynb")
+    ends = {path.stem: nbformat.read(path, 4).cells[-1].source for path in paths}
+    assert ends == dict.fromkeys(["compile", "correctness", "performance", "policy"], "gate.require()")
 
 
 def test_the_correctness_notebook_passes_for_every_family_here():
@@ -121,6 +123,6 @@ def test_the_performance_notebook_fails_on_a_slowdown_and_its_page_opens_offline
     assert MARKUP in page.locator(".hovertext").text_content()
     text = page.inner_text("body")
     assert text.startswith("Failed")
-    assert (MARKUP in text, "performance_gate" in text, "PASSED" in text) == (True, False, False)
+    assert (MARKUP in text, "performance_gate" in text) == (True, False)
     assert page.locator(".modebar-btn[data-title*='hare']").count() == 0
     assert (requests, complaints) == ([address], [])

@@ -40,7 +40,7 @@ def test_a_notebook_gets_its_parameters_and_its_page_hides_the_code(cli):
         (
             [
                 "import threading\nt = threading.Thread(target=lambda: 1 / 0)\nt.start(); t.join()",
-                "import ipywidgets\nwith ipywidgets.Output(): {}['<b>']",
+                "import ipywidgets\ndisplay(box := ipywidgets.Output())\nwith box: {}['<b>']",
                 "raise SystemExit(0)",
             ],
             ["In a thread: ZeroDivisionError", "KeyError: '<b>'", "SystemExit: 0"],
@@ -56,6 +56,7 @@ def test_a_notebook_that_goes_wrong_fails_and_still_gets_its_page(cli, sources, 
     assert (status, [cause for cause in causes if cause not in out]) == (1, [])
     html = Path("page.html").read_text()
     assert ("<h1>Failed</h1>" in html, "<b>" in html) == (True, False)
+    assert ("A widget is left out" in html) == ("ipywidgets" in str(sources))
 
 
 def test_bad_input_that_only_the_notebook_finds_gets_one_line_and_a_page(refused):

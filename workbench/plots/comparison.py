@@ -62,13 +62,21 @@ def changes(data: Any, time: str | None = None) -> go.Figure:
         [_marks(rows[rows["verdict"] == name], name, unit, bars) for name in _MARKERS if name in counts],
         f"Change of {time} time",
         ". ".join(remarks),
-        xaxis=axis | {"title": {"text": f"Old time ({unit})"}, "type": "log", "tickformat": "~g"},
+        xaxis=axis | {"title": {"text": f"Old time ({unit})"}, "type": "log"} | _ticks(rows["old"]),
         yaxis=axis | {"tickformat": "+~%", "zerolinecolor": GREY},
         shapes=[band | {"y0": 1 / (1 + limit) - 1, "y1": limit, "layer": "below"}] if limit else [],
         showlegend=True,
         legend={"traceorder": "reversed"},
         height=420,
     )
+
+
+def _ticks(times: pd.Series) -> dict[str, Any]:
+    """Plotly's own ticks on a short logarithmic axis crowd, and sit at two heights."""
+    span = times.max() / times.min()
+    steps = (1,) if span > 1000 else (1, 2, 5) if span > 8 else ()
+    values = [step * 10.0**power for power in range(-3, 10) for step in steps]
+    return {"tickformat": ",~g", "tickvals": values or None}
 
 
 def _marks(every: pd.DataFrame, verdict: Verdict, unit: str, error_bars: bool) -> go.Scatter:

@@ -2,6 +2,7 @@
 
 from itertools import cycle
 
+import numpy as np
 import pandas as pd
 import plotly.graph_objects as go
 
@@ -26,6 +27,8 @@ def errors(cells: pd.DataFrame) -> go.Figure:
     ]
     series.append((BASELINE, rows[~failed & vendor], {"color": GREY, "symbol": "circle-open", "size": 13}))
     series.append(("failed", rows[failed], {"color": ORANGE, "symbol": "x", "size": 11}))
+    powers = np.log10(rows["error"].astype(float))
+    decades = [np.floor(powers.min()) - 0.1, np.ceil(powers.max()) + 0.1] if len(rows) else None
     return figure(
         [
             _marks(name, group["shape"], group["error"], group, marker)
@@ -35,7 +38,7 @@ def errors(cells: pd.DataFrame) -> go.Figure:
         "Error of each kernel",
         "The largest deviation over the largest reference value. Exact answers and NaNs are not drawn",
         xaxis=category_axis("M x N x K") | {"categoryarray": rows["shape"].unique().tolist()},
-        yaxis=_AXIS | {"type": "log", "tickformat": ".1~e"},
+        yaxis=_AXIS | {"type": "log", "tickformat": ".0e", "dtick": 1, "range": decades},
         showlegend=True,
         height=380,
     )

@@ -17,6 +17,7 @@ from workbench.reports.gate import FIGURE_CONFIG, FIGURE_MIME_TYPE
 from workbench.reports.running import Run
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_DEAD_WIDGET = "<p><em>A widget is left out, as it needs a kernel. Plain plotly figures are shown.</em></p>"
 _PAPERMILLS_OWN = "papermill-error-cell-tag"
 
 
@@ -28,8 +29,11 @@ def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         log += [output.text for output in cell.outputs if output.get("name") == "stderr"]
         cell.outputs = [output for output in cell.outputs if _belongs_in_the_body(output, run)]
-        for output in (output for output in cell.outputs if FIGURE_MIME_TYPE in output.get("data", {})):
-            output.data = {"text/html": _figure(output.data[FIGURE_MIME_TYPE], next(numbers))}
+        for output in cell.outputs:
+            if FIGURE_MIME_TYPE in output.get("data", {}):
+                output.data = {"text/html": _figure(output.data[FIGURE_MIME_TYPE], next(numbers))}
+            elif _WIDGET in output.get("data", {}):
+                output.data = {"text/html": _DEAD_WIDGET}
     exporter = HTMLExporter(
         template_name="basic",
         exclude_input=True,
@@ -52,12 +56,10 @@ def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
 
 
 def _belongs_in_the_body(output: Any, run: Run) -> bool:
-    """The verdict is shown above it, and a widget is dead without its kernel."""
+    """The verdict is shown above it, and the log below."""
     if output.output_type == "error":
         return output.ename != "GateFailedError" and output.evalue != run.refusal
-    data = output.get("data", {})
-    dead = _WIDGET in data and FIGURE_MIME_TYPE not in data
-    return output.get("name") != "stderr" and MIME_TYPE not in data and not dead
+    return output.get("name") != "stderr" and MIME_TYPE not in output.get("data", {})
 
 
 def _figure(figure: Mapping[str, Any], number: int) -> str:

@@ -63,6 +63,8 @@ class Comparison:
         )
         if len(builds):
             verdicts = tally(builds["compile_verdict"]) + _overall(builds["compile_change"])
+            if cached := int(((builds["compile_change"] == 0) & (builds["compile_margin"] == 0)).sum()):
+                verdicts += f"; {cached:,} from the build cache, and not timed again"
             lines.append(f"Compile time of {counted(len(builds), 'build')}: {verdicts}")
         return lines if cells["change"].notna().any() else lines[::-1]
 
