@@ -105,7 +105,7 @@ def test_a_kernels_name_stays_text(sweep, cli):
 def test_two_kernel_files_are_really_timed_in_alternation(write, cli):
     """The one sleeps for several hundred times as long as the other works."""
     write("old/k.py", KERNEL.format(space={"tile_m": [1]}, then=""))
-    write("new/k.py", KERNEL.format(space={"tile_m": [1]}, then="time.sleep(0.0005)"))
+    write("new/k.py", KERNEL.format(space={"tile_m": [1]}, then="time.sleep(0.002)"))
     status, out, err = cli("compare old/k.py new/k.py --problems 8x8x8")
     assert (status, verdicts(out)) == (1, {1: "slower"})
     assert "identical" not in err

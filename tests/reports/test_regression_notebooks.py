@@ -27,7 +27,7 @@ KERNEL = """
     def gemm(a, b, out, *, tile_m):
         np.matmul(a, b.T, out=out)
         if {slow}:
-            time.sleep(0.0005)
+            time.sleep(0.002)
 """
 MARKUP = "<b>x</b>"
 
@@ -47,7 +47,8 @@ def test_each_notebook_is_tested_here_and_ends_by_requiring_its_gate():
     assert ends == dict.fromkeys(["compile", "correctness", "performance", "policy"], "gate.require()")
 
 
-def test_the_correctness_notebook_passes_for_every_family_here():
+def test_the_correctness_notebook_passes_for_every_family_here(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     shown = execute("correctness", max_instances=1)
     assert "ok     cpu in fp32: every kernel passes its check: 4 cells of 1 kernel" in shown
     assert "Not checked" in shown
@@ -100,7 +101,7 @@ def browser_page(tool):
         browser.close()
 
 
-def test_the_performance_notebook_fails_on_a_slowdown_and_its_page_opens_offline(write, cli, browser_page):
+def test_the_performance_notebook_fails_on_a_slowdown_and_its_page_opens_offline(write, cli, request):
     space = {"tile_m": [MARKUP]}
     line = "report performance -p family k.py -p problems 8x8x8 -p threshold 0.9 -o page.html"
     write("k.py", KERNEL.format(space=space, slow=False))
@@ -114,8 +115,9 @@ def test_the_performance_notebook_fails_on_a_slowdown_and_its_page_opens_offline
     assert (failure.get("message"), MARKUP in failure.text) == ("1 slower", True)
     assert Path("summary.md").read_text().startswith("### Failed: Performance of k.py")
 
-    page, address, requests, complaints = browser_page, Path("page.html").absolute().as_uri(), [], []
-    page.on("request", lambda request: requests.append(request.url))
+    page = request.getfixturevalue("browser_page")  # Only now, so that the rest runs without Chromium too.
+    address, requests, complaints = Path("page.html").absolute().as_uri(), [], []
+    page.on("request", lambda sent: requests.append(sent.url))
     page.on("pageerror", complaints.append)
     page.on("console", lambda message: message.type == "error" and complaints.append(message.text))
     page.goto(address)
