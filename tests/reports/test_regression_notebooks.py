@@ -1,7 +1,4 @@
-"""Each regression notebook through papermill: it passes, then fails on a planted regression.
-
-A planted slowdown is some hundredfold, which no load on the machine imitates or hides.
-"""
+"""Each regression notebook through papermill: it passes, then fails on a planted regression."""
 
 from pathlib import Path
 from xml.etree import ElementTree
@@ -17,18 +14,6 @@ from workbench.model.errors import ToolchainError
 from workbench.model.paths import bundled
 from workbench.toolchains.sass import nvdisasm
 
-KERNEL = """
-    import time
-    import numpy as np
-
-    DEVICE = "cpu"
-    SPACE = {space}
-
-    def gemm(a, b, out, *, tile_m):
-        np.matmul(a, b.T, out=out)
-        if {slow}:
-            time.sleep(0.002)
-"""
 MARKUP = "<b>x</b>"
 
 
@@ -101,14 +86,18 @@ def browser_page(tool):
         browser.close()
 
 
-def test_the_performance_notebook_fails_on_a_slowdown_and_its_page_opens_offline(write, cli, request):
-    space = {"tile_m": [MARKUP]}
+def test_the_performance_notebook_fails_on_a_slowdown_and_its_page_opens_offline(
+    write, cli, request, machine_in_notebooks
+):
+    """The baseline is timed for real. The slowdown is dictated, and beyond any noise of that timing."""
     line = "report performance -p family k.py -p problems 8x8x8 -p threshold 0.9 -o page.html"
-    write("k.py", KERNEL.format(space=space, slow=False))
+    gemm = "def gemm(a, b, out, *, tile_m): out[...] = a @ b.T"
+    write("k.py", f"DEVICE = 'cpu'\nSPACE = {{'tile_m': [{MARKUP!r}]}}\n{gemm}")
     assert cli(f"{line} --accept")[0] == 0
     assert "<h1>Passed</h1>" in Path("page.html").read_text()
 
-    write("k.py", KERNEL.format(space=space, slow=True))
+    control_us = pd.read_csv("baselines/performance.csv").set_index("family").at["vendor", "latency_us"]
+    machine_in_notebooks(f"lambda cell: {control_us / 1000} if cell.family == 'vendor' else 1e4")
     status, out, _ = cli(f"{line} --junit junit.xml --markdown summary.md")
     assert (status, out.split(" on ")[0]) == (1, "FAILED: Performance of k.py")
     (failure,) = ElementTree.parse("junit.xml").iter("failure")
