@@ -7,11 +7,10 @@ import plotly.graph_objects as go
 
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
-from workbench.plots.style import BLUE, GREY, ORANGE, figure, plain
+from workbench.plots.style import BLUE, GREY, GRID, ORANGE, figure, plain
 from workbench.results.digest import shape_labels
 from workbench.results.verdicts import COMPILE_THRESHOLD, Verdict
 
-_GRID = "rgba(128,128,128,0.2)"
 _MARKERS = {
     Verdict.SAME: {"color": GREY, "symbol": "circle", "size": 6},
     Verdict.AMBIGUOUS: {"color": GREY, "symbol": "circle-open", "size": 7},
@@ -56,20 +55,28 @@ def changes(data: Any, time: str | None = None) -> go.Figure:
     ]
     remarks = [f"The band is the threshold of {limit * 100:g}%"] if limit else []
     remarks += [f"Not drawn: {', '.join(undrawn)}"] if undrawn else []
-    band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "fillcolor": _GRID, "line_width": 0}
+    band = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "fillcolor": GRID, "line_width": 0}
     bars = bool(rows["change"].count() <= _MOST_ERROR_BARS)
-    axis = {"automargin": True, "gridcolor": _GRID}
+    axis = {"automargin": True, "gridcolor": GRID}
     return figure(
         [_marks(rows[rows["verdict"] == name], name, unit, bars) for name in _MARKERS if name in counts],
         f"Change of {time} time",
         ". ".join(remarks),
-        xaxis=axis | {"title": {"text": f"Old time ({unit})"}, "type": "log", "tickformat": "~g"},
+        xaxis=axis | {"title": {"text": f"Old time ({unit})"}, "type": "log"} | _ticks(rows["old"]),
         yaxis=axis | {"tickformat": "+~%", "zerolinecolor": GREY},
         shapes=[band | {"y0": 1 / (1 + limit) - 1, "y1": limit, "layer": "below"}] if limit else [],
         showlegend=True,
         legend={"traceorder": "reversed"},
         height=420,
     )
+
+
+def _ticks(times: pd.Series) -> dict[str, Any]:
+    """Plotly's own ticks on a short logarithmic axis crowd, and sit at two heights."""
+    span = times.max() / times.min()
+    steps = (1,) if span > 1000 else (1, 2, 5) if span > 8 else ()
+    values = [step * 10.0**power for power in range(-3, 10) for step in steps]
+    return {"tickformat": ",~g", "tickvals": values or None}
 
 
 def _marks(every: pd.DataFrame, verdict: Verdict, unit: str, error_bars: bool) -> go.Scatter:

@@ -13,12 +13,12 @@ from nbconvert import HTMLExporter
 
 from workbench import __version__
 from workbench.reports.findings import MIME_TYPE, template
+from workbench.reports.gate import FIGURE_CONFIG, FIGURE_MIME_TYPE
 from workbench.reports.running import Run
 
-_FIGURE = "application/vnd.plotly.v1+json"
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_DEAD_WIDGET = "<p><em>A widget is left out, as it needs a kernel. Plain plotly figures are shown.</em></p>"
 _PAPERMILLS_OWN = "papermill-error-cell-tag"
-_CONFIG = {"responsive": True, "displaylogo": False, "showSendToCloud": False}
 
 
 def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
@@ -29,8 +29,11 @@ def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
     for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
         log += [output.text for output in cell.outputs if output.get("name") == "stderr"]
         cell.outputs = [output for output in cell.outputs if _belongs_in_the_body(output, run)]
-        for output in (output for output in cell.outputs if _FIGURE in output.get("data", {})):
-            output.data = {"text/html": _figure(output.data[_FIGURE], next(numbers))}
+        for output in cell.outputs:
+            if FIGURE_MIME_TYPE in output.get("data", {}):
+                output.data = {"text/html": _figure(output.data[FIGURE_MIME_TYPE], next(numbers))}
+            elif _WIDGET in output.get("data", {}):
+                output.data = {"text/html": _DEAD_WIDGET}
     exporter = HTMLExporter(
         template_name="basic",
         exclude_input=True,
@@ -53,20 +56,17 @@ def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
 
 
 def _belongs_in_the_body(output: Any, run: Run) -> bool:
-    """The verdict is shown above it, and a widget is dead without its kernel."""
+    """The verdict is shown above it, and the log below."""
     if output.output_type == "error":
         return output.ename != "GateFailedError" and output.evalue != run.refusal
-    data = output.get("data", {})
-    return (
-        output.get("name") != "stderr" and MIME_TYPE not in data and (_WIDGET not in data or _FIGURE in data)
-    )
+    return output.get("name") != "stderr" and MIME_TYPE not in output.get("data", {})
 
 
 def _figure(figure: Mapping[str, Any], number: int) -> str:
     """nbconvert has no renderer for plotly's own format, and would drop it."""
     return plotly.io.to_html(
         {key: figure[key] for key in ("data", "layout", "frames") if key in figure},
-        config=_CONFIG,
+        config=FIGURE_CONFIG,
         include_plotlyjs=False,
         full_html=False,
         default_height="450px",
