@@ -1,8 +1,11 @@
+import gc
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench import InputError, Problem, load_problems
+from workbench.formats import logs
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.formats.notes.FileWarning")
 
@@ -150,3 +153,25 @@ def test_what_is_changed_to_fit_is_reported():
 def test_bad_tunableop_files(text, message):
     with pytest.raises(InputError, match=message):
         load_problems(text)
+
+
+@pytest.mark.parametrize("batch_lines", [2, 3, 1000])
+def test_repeated_lines_keep_their_counts_and_first_lines(monkeypatch, batch_lines):
+    monkeypatch.setattr(logs, "_BATCH_LINES", batch_lines)
+    small, large, batched = line(BENCH, m=1), line(BENCH, m=2), line(BENCH, batch=4)
+    lines = ["# hipblaslt-bench calls", large, small, large, batched, "", f"# {large}", batched, large]
+    problems = load_problems("\n".join([*lines, f"#{small}"]))
+    assert [(problem.M, problem.weight) for problem in problems] == [(2, 3), (1, 1)]
+    assert problems.notes == [
+        "the shapes, line 5 and later: 2 rows left out: batched; only single GEMMs can be tuned",
+        "the shapes, line 7 and later: 2 rows left out: commented out with #",
+    ]
+    assert gc.isenabled()
+
+
+@pytest.mark.parametrize("wrap", [" \\\n  ", " \\ \r\n"])
+def test_a_command_that_backslashes_wrap(wrap):
+    command = wrap.join(["./hipblaslt-bench", "-m 3 -n 2 -k 4", "--transA T", "--precision bf16_r"])
+    problems = load_problems(f"{command}\n{line(BENCH, batch=2)}")
+    assert problems == [Problem(2, 3, 4, "bf16")]
+    assert "line 5: 1 row left out: batched" in problems.notes[0]

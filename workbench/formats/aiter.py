@@ -99,6 +99,6 @@ LOG = LogFormat(
     "shape is ",
     re.compile(rb"shape is (?:B: *\d+, *)?M:"),
     _lookup,
-    usual_line("shape is ", r"M:{M}, N:{N}, K:{K}(?:, found padded_M: \d+, N:\d+, K:\d++)?"),
+    usual_line("", r"M:{M}, N:{N}, K:{K}(?:, found padded_M: \d+, N:\d+, K:\d++)?"),
     needs="M:",
 )

@@ -41,6 +41,14 @@ def column_name(text: object) -> str:
     return _SPELLINGS.get(name := "_".join(words), name)
 
 
+def sizes(m: str, n: str, k: str) -> tuple[int, int, int]:
+    if m.isdecimal() and n.isdecimal() and k.isdecimal() and len(m) < 10 and len(n) < 10 and len(k) < 10:
+        plain = int(m), int(n), int(k)  # Nine digits are within MAX_SIZE.
+        if 0 not in plain:
+            return plain
+    return size(m, "M"), size(n, "N"), size(k, "K")
+
+
 def size(text: str, dim: str) -> int:
     value = int(text) if text.isdecimal() and len(text) < 19 else whole_number(text.strip(), dim)
     if not 1 <= value <= MAX_SIZE:

@@ -94,18 +94,19 @@ def _kind(values: tuple[str | None, ...]) -> Kind:
 COMMANDS = LogFormat(
     "hipblaslt-bench lines",
     "hipblaslt-bench",
-    re.compile(rb"hipblaslt-bench\s+-"),
+    re.compile(rb"hipblaslt-bench\s[\s\\]*+-"),
     _command,
     usual_line(
-        r"hipblaslt-bench +(?:--api_method \w+ +)?",
+        r" +(?:--api_method \w+ +)?",
         r"-m {N} +-n {M} +-k {K}(?: +--(?:ld|stride_)[a-e] [0-9]++)*+",
     ),
+    wraps=True,
 )
 PROFILE = LogFormat(
     "hipBLASLt's profile",
     "{",
     re.compile(rb"transA[\"']?[ \t]*:[ \t]*[\"']?[NTC]\b"),
     _mapping,
-    usual_line(r"\{ ?(?:function: \w+, )?", r"M: {N}, N: {M}, K: {K}(?:, (?:ld|stride_)[a-e]: [0-9]++)*+"),
+    usual_line(r" ?(?:function: \w+, )?", r"M: {N}, N: {M}, K: {K}(?:, (?:ld|stride_)[a-e]: [0-9]++)*+"),
     needs="transA",
 )

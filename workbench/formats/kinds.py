@@ -11,6 +11,7 @@ from workbench.model.problem import Problem
 BATCHED = "batched; only single GEMMs can be tuned"
 GROUPED = "grouped; only single GEMMs can be tuned"
 EMPTY = "empty, with a size of 0"
+COMMENTED = "commented out with #"
 
 _SPELLINGS = {
     **dict.fromkeys(["f8", "f8_fnuz", "e4m3", "fp8_e4m3", "float8_e4m3"], "fp8"),

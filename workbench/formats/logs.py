@@ -1,21 +1,28 @@
 """Logs, in which the lines about GEMMs stand among any others."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, islice
 
 from workbench.formats import cells
 from workbench.formats.document import Document
-from workbench.formats.kinds import EMPTY, Kind, unusable
-from workbench.formats.tally import Sizes, Tally
+from workbench.formats.kinds import COMMENTED, EMPTY, Kind, unusable
+from workbench.formats.tally import NO_SIZES, Sizes, Tally
 from workbench.model.errors import InputError
 
 Call = tuple[Sizes, Kind, float]
 """The last is how often it was made."""
 
-_REMEMBERED_LINES = 50_000
+REMEMBERED_LINES = 50_000
+
+_BATCH_LINES = 200_000
 _CAUSES_SHOWN = 5
-_NOTHING: Sizes = (0, 0, 0)
+_WRAP = re.compile(rb"\\[ \t]*\r?\n")
+_BEHIND_HASH = "\0"
+"""Marks the part of a line that is commented out. No document holds this character."""
+_COMMENTED = unusable(COMMENTED)
 
 
 @dataclass(frozen=True)
@@ -28,9 +35,11 @@ class LogFormat:
     read: Callable[[str], Call | None]
     """Takes a line from `start` on, and gives None if that is about no GEMM."""
     usual: re.Pattern[str]
-    """A line as the tool itself writes it, from `usual_line`."""
+    """What follows `start` as the tool itself writes it, from `usual_line`."""
     needs: str = ""
     """What each of its lines holds, where `start` is too common to go by."""
+    wraps: bool = False
+    """Whether its lines are commands, which a backslash carries on."""
 
 
 def read_log(document: Document, formats: Sequence[LogFormat], tally: Tally) -> None:
@@ -41,35 +50,66 @@ def read_log(document: Document, formats: Sequence[LogFormat], tally: Tally) -> 
 
 def _read_lines(document: Document, form: LogFormat, tally: Tally) -> bool:
     """Whether there was any. Lines that differ only in their sizes are parsed once."""
-    origin, start, needs, usual = document.origin, form.start, form.needs, form.usual.match
+    origin, usual, add = document.origin, form.usual.match, tally.add
     known: dict[tuple[str, str], tuple[Kind, float]] = {}
     causes: dict[str, Kind] = {}
     any_call = False
-    for number, line in enumerate(document.lines(), 1):
-        if (at := line.find(start)) < 0 or needs not in line or line[0] == "#":
-            continue
-        if found := usual(line, at):
-            before, m, n, k, after = found.group("before", "M", "N", "K", "after")
-            if seen := known.get((before, after)):
-                tally.add(origin, number, (int(m), int(n), int(k)), *seen)
+    for number, text, times in _parts(
+        _unwrapped(document, form.start) if form.wraps else document, form.start
+    ):
+        if found := usual(text):
+            m, n, k = found.group("M", "N", "K")
+            sizes, rest = (int(m), int(n), int(k)), (found["before"], text[found.end() :])
+            if seen := known.get(rest):
+                add(origin, number, sizes, seen[0], seen[1] * times, "", times)
                 continue
+        if form.needs not in text:
+            continue
         try:
-            call = form.read(line[at:])
+            call = form.read(form.start + text.removesuffix(_BEHIND_HASH))
         except InputError as error:  # Processes garble lines between them, which must not cost the whole log.
             cause = str(error) if len(causes) < _CAUSES_SHOWN or str(error) in causes else "unreadable"
-            call = _NOTHING, causes.setdefault(cause, unusable(cause)), 1.0
-        if call is not None:
-            if found and call[0] == (int(m), int(n), int(k)) and len(known) < _REMEMBERED_LINES:
-                known[before, after] = call[1:]
-            tally.add(origin, number, *call)
-            any_call = True
+            call = NO_SIZES, causes.setdefault(cause, unusable(cause)), 1.0
+        if call is None:
+            continue
+        if text.endswith(_BEHIND_HASH):
+            call = call[0], _COMMENTED, 1.0
+        if found and call[0] == sizes and len(known) < REMEMBERED_LINES:
+            known[rest] = call[1:]
+        add(origin, number, call[0], call[1], call[2] * times, "", times)
+        any_call = any_call or call[1] is not _COMMENTED
     return any_call
+
+
+def _parts(document: Document, start: str) -> Iterator[tuple[int, str, int]]:
+    """What follows `start` in a line, with the number of the first such line and how many there are.
+
+    A log repeats its calls, and counting them takes a tenth of the time that matching them does.
+    """
+    lines, last = document.lines(), 0
+    while batch := [
+        line.partition(start)[2] + _BEHIND_HASH if line[0] == "#" else line.partition(start)[2]
+        for line in islice(lines, _BATCH_LINES)
+    ]:
+        last += len(batch)
+        first, counts = dict(zip(reversed(batch), count(last, -1))), Counter(batch)
+        del counts[""], counts[_BEHIND_HASH]
+        yield from zip(map(first.__getitem__, counts), counts, counts.values(), strict=True)
+
+
+def _unwrapped(document: Document, start: str) -> Document:
+    """A command that backslashes carry over several lines, on the first of them."""
+    if not _WRAP.search(document.data):
+        return document
+    command = re.compile(re.escape(start.encode()) + rb"(?:.*" + _WRAP.pattern + rb")+.*")
+    joined = command.sub(lambda it: _WRAP.sub(b" ", it[0]) + b"\n" * it[0].count(b"\n"), document.data)
+    return replace(document, data=joined)
 
 
 def usual_line(before: str, sizes: str) -> re.Pattern[str]:
     """`sizes` has {M}, {N} and {K} in it, and takes in whatever else varies with them."""
     groups = {dim: rf"(?P<{dim}>[1-9][0-9]{{0,8}}+)" for dim in "MNK"}
-    return re.compile(rf"(?P<before>{before}){sizes.format(**groups)}(?P<after>[\s,].*)", re.DOTALL)
+    return re.compile(rf"(?P<before>{before}){sizes.format(**groups)}(?=[\s,])")
 
 
 def sizes_in(m: str | None, n: str | None, k: str | None) -> Sizes:
@@ -77,4 +117,4 @@ def sizes_in(m: str | None, n: str | None, k: str | None) -> Sizes:
         raise InputError("a size is missing")
     if "0" in (m, n, k):
         raise InputError(EMPTY)
-    return cells.size(m, "M"), cells.size(n, "N"), cells.size(k, "K")
+    return cells.sizes(m, n, k)

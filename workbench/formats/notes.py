@@ -16,9 +16,9 @@ class Notes:
         """About a source as a whole."""
         self._found.setdefault((origin, text), [])
 
-    def count(self, origin: str, line: int, text: str) -> None:
-        """About one row. `text` carries on from "3 rows", as in "left out: ..."."""
-        self._found.setdefault((origin, text), [line, 0])[1] += 1
+    def count(self, origin: str, line: int, text: str, rows: int = 1) -> None:
+        """About rows from `line` on. `text` carries on from "3 rows", as in "left out: ..."."""
+        self._found.setdefault((origin, text), [line, 0])[1] += rows
 
     def texts(self) -> list[str]:
         return [_sentence(origin, text, *counted) for (origin, text), counted in self._found.items()]

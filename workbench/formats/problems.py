@@ -1,8 +1,10 @@
 """Problems from wherever a user has them. A file's format is told by its content."""
 
+import gc
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -64,17 +66,31 @@ def load_problems(
 
     reader = _Reader(Tally(change), cells.size(str(tp), "tp"), DEFAULT_M if m is None else token_counts(m))
     try:
-        reader.read(source)
+        with _collector_paused():
+            reader.read(source)
+            if not reader.met_a_model and (reader.tp != 1 or m is not None):
+                reader.tally.notes.say("tp and m", "unused, since no source is a model's config")
+            problems = reader.tally.problems()
     except RecursionError:
         raise InputError("the problems are nested too deeply") from None
-    if not reader.met_a_model and (reader.tp != 1 or m is not None):
-        reader.tally.notes.say("tp and m", "unused, since no source is a model's config")
-    if not (problems := reader.tally.problems()):
+    if not problems:
         named = ", ".join(map(str, source)) if isinstance(source, list) else source
         what = f"no problems in {one_line(str(named)[:1000], 200) or 'the empty text'}"
         raise InputError("; ".join([what, *problems.notes[:3]]))
     warn_of(problems.notes)
     return problems
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes no cycles, and looking for them among a million problems takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @dataclass

@@ -28,7 +28,7 @@ def read_typed(document: Document, tally: Tally) -> None:
                         f"{one_line(word, 40)!r} is no shape; accepted: MxNxK, a table of M, N and K, "
                         "a log of AITER, hipBLASLt or TunableOp, or a model's config.json"
                     )
-                sizes = cells.size(shape[1], "M"), cells.size(shape[2], "N"), cells.size(shape[3], "K")
+                sizes = cells.sizes(*shape.groups())
             except InputError as error:
                 cause = f"{word}: {error}" if shape else error
                 if one_line_only:

@@ -70,7 +70,7 @@ def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Si
 
     for line, row in table.rows(notes):
         try:
-            sizes = cells.size(row[m], "M"), cells.size(row[n], "N"), cells.size(row[k], "K")
+            sizes = cells.sizes(row[m], row[n], row[k])
             kind = kind_for(options(row))
         except InputError as error:
             raise table.document.error(line, error) from None
@@ -89,7 +89,7 @@ def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
         raise InputError("a field is there twice, in different spellings")
     if isinstance(listed := record.get("d_operands"), list | tuple):
         texts["d_operands"] = "+".join(map(str, listed))
-    m, n, k = (cells.size(texts.get(dim.lower(), ""), dim) for dim in "MNK")
+    m, n, k = cells.sizes(*(texts.get(dim, "") for dim in "mnk"))
     kind, weight = kind_in(_given(texts)), weight_of(texts.get("weight", ""), ".")
     if kind.note:
         tally.notes.say(origin, f"{m}x{n}x{k} {kind.note}")

@@ -9,6 +9,7 @@ from itertools import islice
 
 from workbench.formats.cells import column_name
 from workbench.formats.document import Document
+from workbench.formats.kinds import COMMENTED
 from workbench.formats.notes import Notes
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -94,19 +95,21 @@ def split_rows(document: Document, delimiter: str, notes: Notes, skip: int = 0) 
         for number, line in enumerate(islice(document.lines(), skip, None), skip + 1):
             if starts_row and "#" in line and _COMMENT.match(line):
                 if _is_row(line.lstrip("# \t"), delimiter):
-                    notes.count(document.origin, number, "left out: commented out with #")
+                    notes.count(document.origin, number, f"left out: {COMMENTED}")
                 line = "\n"
             starts_row = False
             yield line.strip() + "\n" if delimiter == " " else line
 
-    reader = csv.reader(lines(), delimiter=delimiter, skipinitialspace=True)
+    needs_care = delimiter == " " or b"#" in document.data
+    texts = lines() if needs_care else islice(document.lines(), skip, None)
+    reader = csv.reader(texts, delimiter=delimiter, skipinitialspace=True)
     last = skip
     try:
         for cells in reader:
             first, last, starts_row = last + 1, skip + reader.line_num, True
             if last > first and any(_is_row(t, delimiter) for cell in cells for t in cell.split("\n")[1:]):
                 raise document.error(first, "a quote that is not closed takes in the rows after it")
-            if "".join(cells).strip():
+            if cells and (cells[0].strip() or "".join(cells).strip()):
                 yield first, cells
     except csv.Error as error:
         raise document.error(last + 1, error) from None

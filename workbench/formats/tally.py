@@ -1,12 +1,15 @@
 """Adding up the calls of each problem."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 from workbench.formats.kinds import Kind
 from workbench.formats.notes import Notes
 from workbench.model.problem import Problem
 
 Sizes = tuple[int, int, int]
+NO_SIZES: Sizes = (0, 0, 0)
+"""For a kind that can have no problem."""
 
 
 class Problems(list[Problem]):
@@ -33,37 +36,46 @@ class Tally:
         self._names: dict[tuple[int, int, int, int], str] = {}
 
     def add(
-        self, origin: str, line: int, sizes: Sizes, kind: Kind, weight: float = 1.0, name: str = ""
+        self,
+        origin: str,
+        line: int,
+        sizes: Sizes,
+        kind: Kind,
+        weight: float = 1.0,
+        name: str = "",
+        rows: int = 1,
     ) -> None:
-        """The caller has checked `sizes` and `weight`."""
+        """The caller has checked `sizes` and `weight`, which is that of all the `rows` together."""
         if kind.note:
-            self.notes.count(origin, line, kind.note)
+            self.notes.count(origin, line, kind.note, rows)
         if kind.like is None:
             return
         if (place := self._places.get(kind)) is None:
             place = self._places[kind] = self._kinds.setdefault(self._change(kind.like), len(self._kinds))
-        key = (*sizes, place)
+        key = sizes[0], sizes[1], sizes[2], place
         self._weights[key] = self._weights.get(key, 0.0) + weight
         if name:
             self._names.setdefault(key, name)
 
     def add_problem(self, problem: Problem) -> None:
-        kind = Kind(_resized(problem, 1, 1, 1, "", 1.0))
+        kind = Kind(_resized(vars(problem), 1, 1, 1, "", 1.0))
         self.add("", 0, (problem.M, problem.N, problem.K), kind, problem.weight, problem.name)
         del self._places[kind]
 
     def problems(self) -> Problems:
         """In the order of their first calls."""
-        kinds, names = list(self._kinds), self._names
+        kinds, names = list(map(vars, self._kinds)), self._names
         listed = (
-            _resized(kinds[key[3]], key[0], key[1], key[2], names.get(key, ""), weight)
+            _resized(kinds[key[3]], key[0], key[1], key[2], names.get(key, "") if names else "", weight)
             for key, weight in self._weights.items()
         )
         return Problems(listed, self.notes.texts())
 
 
-def _resized(like: Problem, m: int, n: int, k: int, name: str, weight: float) -> Problem:
+def _resized(like: dict[str, Any], m: int, n: int, k: int, name: str, weight: float) -> Problem:
     """`replace` would check every field again, which takes longer than reading the line did."""
     problem = object.__new__(Problem)
-    vars(problem).update(vars(like), M=m, N=n, K=k, name=name, weight=weight)
+    own = like.copy()
+    own["M"], own["N"], own["K"], own["name"], own["weight"] = m, n, k, name, weight
+    object.__setattr__(problem, "__dict__", own)
     return problem

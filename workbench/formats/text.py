@@ -52,7 +52,7 @@ def as_utf8(data: bytes, origin: str) -> bytes:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    if encoding is None:
+    if encoding is None and not data.isascii():
         try:
             deque(codecs.iterdecode(_pieces(data), "utf-8"), maxlen=0)
         except UnicodeDecodeError:
@@ -61,7 +61,7 @@ def as_utf8(data: bytes, origin: str) -> bytes:
         data = b"".join(map(str.encode, codecs.iterdecode(_pieces(data), encoding, "replace")))
     if b"\0" in data:
         raise InputError(f"{origin} is not a text file")
-    return data.replace(codecs.BOM_UTF8, b"")  # Files that were joined have a mark each.
+    return data if data.isascii() else data.replace(codecs.BOM_UTF8, b"")  # Joined files have a mark each.
 
 
 def _pieces(data: bytes) -> Iterator[bytes]:

@@ -7,10 +7,11 @@ from functools import lru_cache
 from workbench.formats import cells
 from workbench.formats.document import Document
 from workbench.formats.kinds import BATCHED, EMPTY, Kind, blas_layout, kind_of, unusable
+from workbench.formats.logs import REMEMBERED_LINES
 from workbench.formats.measurement import Measurement, Setting, timed
 from workbench.formats.notes import Notes
 from workbench.formats.table import split_rows
-from workbench.formats.tally import Sizes
+from workbench.formats.tally import NO_SIZES, Sizes
 from workbench.model.errors import InputError, one_line
 
 _FIRST_ROW = re.compile(r"""[\s,;"]*(?:Validator|\w+TunableOp_[\w:<>]+)"? *([,;\t|])""", re.IGNORECASE)
@@ -38,7 +39,11 @@ def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Ite
     """`validators` is kept up to date on the way, since files from several devices may have been joined."""
     above, delimiter = first_row(document) or (0, ",")
     started = False
+    known: dict[str, tuple[str, Sizes, Kind]] = {}
     for line, row in split_rows(document, delimiter, notes, above):
+        if len(row) > 1 and (seen := known.get(row[1])) and seen[0] == row[0]:  # As where files were joined.
+            yield line, seen[1], seen[2], row[2:]
+            continue
         while not row[0].strip():
             del row[0]
         operation, parameters = row[0].strip().lower(), row[1].strip().lower() if len(row) > 1 else ""
@@ -51,6 +56,8 @@ def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Ite
             sizes, kind = _gemm(operation, parameters)
         except InputError as error:
             raise document.error(line, error) from None
+        if len(known) < REMEMBERED_LINES and len(row) > 1:
+            known[row[1]] = row[0], sizes, kind
         yield line, sizes, kind, row[2:]
 
 
@@ -84,12 +91,11 @@ def _gemm(operation: str, parameters: str) -> tuple[Sizes, Kind]:
     if (found := _PARAMETERS.fullmatch(parameters)) is None:
         if _OPERATION.fullmatch(operation):
             raise InputError(f"{one_line(parameters, 60)!r} is no GEMM's parameters, such as tn_4096_64_8192")
-        return (0, 0, 0), _kind(operation, "", None, None)
+        return NO_SIZES, _kind(operation, "", None, None)
     transposes, m, n, k, batch, options = found.groups()
     if "0" in (m, n, k):
-        return (0, 0, 0), unusable(EMPTY)
-    sizes = cells.size(n, "M"), cells.size(m, "N"), cells.size(k, "K")
-    return sizes, _kind(operation, transposes, batch, options)
+        return NO_SIZES, unusable(EMPTY)
+    return cells.sizes(n, m, k), _kind(operation, transposes, batch, options)
 
 
 @lru_cache(4096)

@@ -10,7 +10,7 @@ from typing import Any
 
 from workbench.formats.kinds import BATCHED, EMPTY, GROUPED, Kind, kind_of, type_name, unusable
 from workbench.formats.notes import warn_of
-from workbench.formats.tally import Problems, Sizes, Tally
+from workbench.formats.tally import NO_SIZES, Problems, Sizes, Tally
 from workbench.model.errors import ToolchainError
 
 _PRODUCTS = {
@@ -20,7 +20,6 @@ _PRODUCTS = {
 """Each operator's place for A. B follows it, and an addend may come before."""
 _HIDING = re.compile(r"attention|transformer|convolution|rnn|lstm|gru|linear|gemm|matmul|_mm|moe")
 """Operators that may multiply matrices inside, where the dispatcher does not see it."""
-_NO_SIZES: Sizes = (0, 0, 0)
 _ORIGIN = "record_gemms"
 
 _kind = cache(kind_of)
@@ -72,17 +71,17 @@ def _call(operator: Any, args: Any, kwargs: Any, result: Any) -> tuple[Sizes, Ki
     name = operator.__name__.partition(".")[0].removesuffix("_")
     if operator.namespace != "aten" or name not in _PRODUCTS:
         if "grouped_mm" in name:
-            return _NO_SIZES, _unusable(GROUPED)
+            return NO_SIZES, _unusable(GROUPED)
         hidden = _HIDING.search(name) and "upsample" not in name
-        return (_NO_SIZES, _unusable(f"{operator.namespace}.{name} is not a plain GEMM")) if hidden else None
+        return (NO_SIZES, _unusable(f"{operator.namespace}.{name} is not a plain GEMM")) if hidden else None
     given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
     a, b = args[_PRODUCTS[name] :][:2]
     if any(str(operand.layout) != "torch.strided" or operand.is_nested for operand in (a, b)):
-        return _NO_SIZES, _unusable("sparse or nested")
+        return NO_SIZES, _unusable("sparse or nested")
     if not a.numel() or not b.numel():
-        return _NO_SIZES, _unusable(EMPTY)
+        return NO_SIZES, _unusable(EMPTY)
     if a.dim() == 3 and a.shape[0] > 1:
-        return _NO_SIZES, _unusable(BATCHED)
+        return NO_SIZES, _unusable(BATCHED)
     (m, k), n = a.shape[-2:], b.shape[-1] if b.dim() > 1 else 1
     # A single row or column lies both ways at once, and then counts as a linear layer's.
     a_order = "c" if min(m, k) > 1 and a.stride(-2) == 1 and a.stride(-1) != 1 else "r"
