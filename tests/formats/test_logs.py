@@ -122,6 +122,7 @@ def test_call_counts_add_up():
         (BENCH, line(BENCH) + " --grouped_gemm", "grouped"),
         (BENCH, line(BENCH).replace("a_type bf16", "a_type f8"), "multiplies bf16 by fp8"),
         (PROFILE, line(PROFILE)[:-9], "cut short"),
+        (PROFILE, line(PROFILE)[:40] + line(PROFILE), "run into each other"),
         (TUNABLE, line(TUNABLE).replace("BFloat16", "double"), "no kernel here takes fp64"),
         (TUNABLE, "SoftmaxTunableOp_float,12_64,Default,1", "softmaxtunableop is not known"),
         ("shape is M:{m}, N:{n}, K:{k}", "shape is B:4, M:1, N:2, K:3", "batched"),

@@ -2,6 +2,7 @@ import csv
 import io
 import json
 import zipfile
+from dataclasses import replace
 
 import openpyxl
 import pandas as pd
@@ -90,6 +91,9 @@ def test_a_damaged_file_is_read_or_refused_in_one_line(text, at, cut, noise):
         "| M | N | K |\n|---|--:|:--|\n| 1 | 2 | 3 |",
         "```csv\nM,N,K\n1,2,3\n```",
         "# M N K\n1 2 3",
+        "[2] {draft}\nM,N,K,name\n1,2,3,[a]",
+        "{draft}\nM,N,K,name\n1,2,3,[a]",
+        "/* ours */ // all\n[[1, 2, 3]]",
         "# M x N x K\n1x2x3",
         "M   N   K\n1   2   3\n",
         "M,N,K\n# none yet\n\ufeffM,N,K\n1,2,3",
@@ -104,12 +108,33 @@ def test_aiters_columns():
     assert load_problems(text) == [Problem(1, 2, 3, "fp8", out_dtype="fp16", d_operands=("bias",))]
 
 
-def test_transposes_are_column_major_only_beside_leading_dimensions():
-    named = load_problems("m,n,k,a_t,b_t\n1,2,3,false,true")
-    blas = load_problems("transA,transB,m,n,k,lda,a_type\nT,N,1,2,3,3,bf16_r")
-    assert (named, blas) == ([Problem(1, 2, 3)], [Problem(2, 1, 3, "bf16")])
-    assert "as named" in named.notes[0]
-    assert "column-major" in blas.notes[0]
+@pytest.mark.parametrize(
+    "saved",
+    [
+        lambda rows: pd.DataFrame(rows).to_csv(index=False),
+        json.dumps,
+        lambda rows: json.dumps({"problems": rows}, indent=2),
+    ],
+    ids=["csv", "json", "indented"],
+)
+@pytest.mark.parametrize(
+    ("fields", "like", "note"),
+    [
+        ({"a_t": False, "b_t": True}, Problem(1, 2, 3), "as named"),
+        ({"transA": "N", "transB": "T"}, Problem(1, 2, 3), "as named"),
+        (
+            {"transA": "T", "transB": "N", "a_type": "bf16_r"},
+            Problem(2, 1, 3, "bf16"),
+            "read as column-major",
+        ),
+        ({"transA": "T", "transB": "N", "lda": 3, "dtype": "int8"}, Problem(2, 1, 3, "int8"), "read as col"),
+        ({"transA": "T", "transB": "N", "lda": 3}, Problem(2, 1, 3), "read as column-major"),
+    ],
+)
+def test_transposes_are_column_major_only_beside_blas_words(saved, fields, like, note):
+    problems = load_problems(saved([{"M": 1, "N": 2, "K": k, **fields} for k in (3, 4)]))
+    assert problems == [like, replace(like, K=4)]
+    assert [note in text for text in problems.notes] == [True]
 
 
 def test_rows_that_are_left_out_are_counted_by_cause(write):

@@ -35,6 +35,24 @@ CK = f"""kernel,problem_idx,M,N,K,device,latency_ms,tflops,non_zero,max_rel,veri
 {MX.format(512)},0,512,512,512,0,0.06,1,True,,
 {MX.format(640)},0,512,512,512,0,0.01,1,True,nan,
 """
+BENCH = """$ hipblaslt-bench -m 512 -n 16 -k 256 --transA T -r bf16_r --algo_method all -v
+Device ID 0 : AMD Instinct MI300X gfx942:sramecc+:xnack-
+Is supported 3 / Total solutions: 3
+[0]:{header}
+    T,N,1,512,16,256,256,0,bf16_r,bf16_r,1,9.5,0.001
+    --Solution index: 70
+[1]:{header}
+    T,N,1,512,16,256,256,0,bf16_r,bf16_r,1,2.5,failed
+    --Solution index: 71
+[2]:{header}
+    T,N,1,512,16,256,256,0,bf16_r,bf16_r,1,7.25,0.001
+[3]:{header}
+    T,N,1,512
+Winner:
+[1]:{header}
+    T,N,1,512,16,256,256,0,bf16_r,bf16_r,1,2.5,failed
+    --Solution index: 71
+""".format(header="transA,transB,batch_count,m,n,k,lda,beta,a_type,b_type,hipblaslt-Gflops,us,atol")
 
 
 def imported(source, db, **options):
@@ -83,6 +101,37 @@ def test_cks_names_give_the_familys_own_configs(db):
     config = {knob.name: first[knob.name] for knob in family.knobs(architecture("gfx950"), "mxfp4")}
     assert family.kernel_name(config, workbench.Problem(1, 1, 1, first["dtype"]).signature) == MX.format(128)
     assert (first["family"], first["device"], first["latency_us"]) == (family.name, "gfx950", 50)
+
+
+def test_what_hipblaslt_bench_prints(db):
+    done = import_results(BENCH, db)
+    rows = open_results(db).df.sort_values("kernel").fillna({"latency_us": 0})
+    assert rows[["kernel", "status", "latency_us", "M", "N", "dtype", "layout", "arch"]].values.tolist() == [
+        ["hipblaslt_70", "ok", 9.5, 16, 512, "bf16", "rcr", "gfx942"],
+        ["hipblaslt_71", "mismatch", 0, 16, 512, "bf16", "rcr", "gfx942"],
+        ["hipblaslt_candidate_2", "ok", 7.25, 16, 512, "bf16", "rcr", "gfx942"],
+    ]
+    assert "line 13: 1 row left out: it does not fit" in done.notes[0]
+    assert "line 8: 1 row kept as mismatch" in done.notes[-1]
+    assert not any("repeating" in note for note in done.notes)
+    assert workbench.load_problems(BENCH) == [workbench.Problem(16, 512, 256, "bf16")]
+
+
+def test_hipblaslts_tuning_file_keeps_other_epilogues_apart(db):
+    header = "  transA,transB,m,n,k,lda,beta,a_type,hipblaslt-Gflops,us,solution_index,gcnArchName,CUs\n"
+    runs = (f"{header}  N,N,3,2,4,3,{beta},f16_r,1,{5 + beta},70,gfx942:xnack-,304\n" for beta in (0, 1))
+    rows = imported("Git Version: 1a2b\n" + "".join(runs), db).df.fillna({"adds": ""})
+    assert sorted(rows[["latency_us", "adds", "M", "layout", "device"]].values.tolist()) == [
+        [5, "", 2, "rrr", "gfx942-304cu"],
+        [6, "beta times C", 2, "rrr", "gfx942-304cu"],
+    ]
+
+
+def test_remarks_are_no_knob_and_a_figure_as_a_knob_is_reported(db):
+    text = "M,N,K,tile_m,std_us,Remarks,latency_us\n1,2,3,64,0.25,checked,5"
+    (note,) = import_results(text, db, arch="gfx942", dtype="fp16").notes
+    assert "line 2: 1 row with a fraction in std_us, taken as a knob" in note
+    assert open_results(db).df["config"].tolist() == ['{"std_us":0.25,"tile_m":64}']
 
 
 def test_a_plain_table_has_knobs_and_its_repeats_are_samples(db):
@@ -148,6 +197,7 @@ def test_the_same_results_saved_another_way_add_nothing(tmp_path_factory, rows, 
         ("GemmTunableOp_Half_TN,tn_1_2_3,Default,0,182", "line 1: the time is split in two"),
         ("GemmTunableOp_Half_TN,tn_1_2_3", "no results in .*not tuned"),
         ('{"1": {"BLOCK_SIZE_M": 64}}', "give it as a policy"),
+        ('{"problems": [\n{"M": 1, "N": 2, "K": 3}\n]}', "bad.csv is JSON; accepted: a result store"),
         ("", "holds no results"),
     ],
 )

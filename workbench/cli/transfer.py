@@ -13,7 +13,10 @@ _FORMATS = ("csv", "ck", "parquet")
 def import_files(
     files: Annotated[
         list[Path],
-        Argument(metavar="FILE...", help="Results of CK, AITER or TunableOp, a table of times, or a store."),
+        Argument(
+            metavar="FILE...",
+            help="Results of CK, AITER, TunableOp or hipblaslt-bench, a table of times, or a store.",
+        ),
     ],
     db: policy_options.Db = None,
     device: Annotated[str | None, Option(help="A name for the device, in place of the files' own.")] = None,

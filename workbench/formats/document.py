@@ -20,6 +20,11 @@ _HEAD_LINES = 100
 _HEAD_BYTES = 2**20
 _COLOURS = re.compile(rb"\x1b\[[\d;]*m")
 _FENCE = re.compile(rb"```\w*(?=[ \t]*(?:[\r\n]|\Z))")
+_JSON = re.compile(
+    rb"""(?: \s++ | //.*+ | /\*(?s:.*?)\*/ )*+
+    (?: \{\s*+ (?: ["'}/] | \w+\s*: | \Z ) | \[\s*+ (?: [{\[\]/"] | [\d\s,]*+\]\s*+\Z ) )""",
+    re.VERBOSE,
+)
 _REFUSED = {
     SQLITE: "is a database, not a list of shapes; `gemm-workbench results` writes a store's rows as CSV",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Excel file; save it as .xlsx or CSV",
@@ -54,6 +59,10 @@ class Document:
         """The lines in which a header is looked for."""
         start = io.TextIOWrapper(io.BytesIO(self.data[:_HEAD_BYTES]), encoding="utf-8", errors="replace")
         return list(islice(start, _HEAD_LINES))
+
+    def is_json(self) -> bool:
+        """By how it starts. A log's `[INFO]` is no list, and a title in braces no object."""
+        return bool(_JSON.match(self.data))
 
     def error(self, line: int, cause: object) -> InputError:
         return InputError(f"{self.origin}, line {line}: {cause}")

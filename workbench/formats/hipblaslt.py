@@ -25,12 +25,12 @@ _MX_SCALES = "3"
 
 
 def kind_in(given: Mapping[str, str]) -> Kind:
-    """From values by the names in COLUMNS. Those that are absent have hipblaslt-bench's defaults."""
+    """From values by the names in COLUMNS."""
     if cells.truth(given.get("grouped_gemm", "0"), "grouped_gemm"):
         return unusable(GROUPED)
     if cells.size(given.get("batch", "1"), "batch_count") != 1:
         return unusable(BATCHED)
-    default = given.get("precision") or given.get("a_type") or "f16_r"
+    default = given.get("precision") or given.get("a_type") or ""
     inputs = [type_name(given.get(name, default)) for name in ("b_type", "a_type")]
     if (scales := given.get("scalea", "0")) == _MX_SCALES:
         inputs = ["mxfp8" if name == "fp8" else name for name in inputs]
@@ -44,12 +44,15 @@ def kind_in(given: Mapping[str, str]) -> Kind:
         blas_layout(given.get("transa", "N"), given.get("transb", "N")),
         ["bias"] * cells.truth(given.get("bias_vector", "0"), "bias_vector"),
     )
-    extras = ["beta times C"] * (cells.number(given.get("beta", "0"), "beta", ".") != 0)
-    extras += ["an activation"] * (given.get("activation_type", "none").lower() != "none")
+    extras = {}
+    if cells.number(given.get("beta", "0"), "beta", ".") != 0:
+        extras["adds"] = "beta times C"
+    if (activation := given.get("activation_type", "none").lower()) != "none":
+        extras["activation"] = activation
     if kind.like is None or not extras:
         return kind
-    note = ", and ".join(filter(None, [kind.note, f"read without {' or '.join(extras)}"]))
-    return Kind(kind.like, note, kind.differences)
+    note = ", and ".join(filter(None, [kind.note, f"read without {' or '.join(extras.values())}"]))
+    return Kind(kind.like, note, kind.differences | extras)
 
 
 def _command(line: str) -> Call | None:
@@ -71,6 +74,8 @@ def _command(line: str) -> Call | None:
 
 
 def _mapping(line: str) -> Call | None:
+    if line.count("{") > 1:
+        raise InputError("two calls run into each other")
     body, closed, _ = line[1:].partition("}")
     body = body.replace('"', "").replace("'", "").replace(" :", ":")
     # A key keeps its colon, since N is also a value.
@@ -87,6 +92,8 @@ def _mapping(line: str) -> Call | None:
 @lru_cache(4096)
 def _kind(values: tuple[str | None, ...]) -> Kind:
     given = {name: value for name, value in zip(COLUMNS, values, strict=True) if value is not None}
+    if "precision" not in given:
+        given.setdefault("a_type", "f16_r")  # hipblaslt-bench's default.
     # What follows a switch is the next flag.
     return kind_in(given | {name: "1" for name in _SWITCHES if given.get(name, "").startswith("-")})
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.formats import aiter, cells, hipblaslt, tunableop
+from workbench.formats import aiter, cells, hipblaslt, hipblaslt_bench, tunableop
 from workbench.formats.document import Document, existing_file, is_frame, open_documents
 from workbench.formats.logs import read_log
 from workbench.formats.model_config import DEFAULT_M, language_model, read_model, token_counts
@@ -26,7 +26,8 @@ from workbench.model.problem import Problem
 ProblemSource = Problem | str | os.PathLike[str] | Iterable[Any]
 
 _LOGS = (aiter.LOG, hipblaslt.COMMANDS, hipblaslt.PROFILE)
-_JSON = re.compile(rb"\s*+(?:[{\[]|//|/\*)")
+_LISTED = re.compile(rb'\A\s*+\[|"problems"\s*:', re.IGNORECASE)
+"""JSON that is one list of problems, where hipBLASLt's profile has a mapping on each line."""
 _PASTED = "the shapes"
 
 
@@ -133,7 +134,7 @@ class _Reader:
         if may_be_text:
             text = Document.of_text(source, _PASTED)
             typed = TYPED.search(source) and not Path(source.strip()).suffix[1:].isalpha()
-            known = _JSON.match(text.data) or tunableop.first_row(text)
+            known = text.is_json() or tunableop.first_row(text)
             if "\n" in source.strip() or typed or known or any(log.sign.search(text.data) for log in _LOGS):
                 return [text]
         raise InputError(
@@ -146,9 +147,14 @@ class _Reader:
             for line, sizes, kind, _ in tunableop.entries(document, tally.notes, {}):
                 tally.add(origin, line, sizes, kind)
             return
-        is_json = _JSON.match(document.data)
-        table = None if is_json and document.data.rstrip().endswith((b"}", b"]")) else find_table(document)
-        logs = [log for log in _LOGS if log.sign.search(document.data)]
+        is_json = document.is_json()
+        is_list = is_json and _LISTED.search(document.data) and document.data.rstrip().endswith((b"}", b"]"))
+        logs = [] if is_list else [log for log in _LOGS if log.sign.search(document.data)]
+        if (printed := hipblaslt_bench.as_table(document, tally.notes)) is not document:
+            if logs:
+                tally.notes.say(origin, "only the GEMMs whose times hipblaslt-bench printed are read")
+            document, logs = printed, []
+        table = None if is_json else find_table(document)
         if logs and table and table.has_rows:
             # A table's cells may quote a log, and a log may hold a table: the first to start decides.
             start = "".join(document.head()[: table.line]).encode()

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -19,6 +19,8 @@ KIND_COLUMNS = (
     *("bias", "d_operands", "fast_accumulation", "batch"),
 )
 
+_BLAS_NAMES = {"dtype": "a_type", "out_dtype": "d_type", "bias": "bias_vector"}
+_BLAS_COLUMNS = (*hipblaslt.COLUMNS, *_BLAS_NAMES)
 _ROW_MAJOR = (
     "M, N and K are taken as named, and the transposes as those of row-major matrices; if the table is "
     "column-major, as BLAS is, exchange the headings of M and N, and of the two transposes"
@@ -54,19 +56,15 @@ def read_table(table: Table, tally: Tally) -> None:
 
 def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Sizes, Kind]]:
     """Each row's line and cells, and the GEMM in it."""
-    blas = is_blas(table)
-    if blas:
-        notes.say(table.document.origin, "read as column-major, as BLAS is: its m is N here, and its n is M")
-    elif {"transa", "transb"} & set(table.columns) and "layout" not in table.columns:
-        notes.say(table.document.origin, _ROW_MAJOR)
+    blas = _is_blas(table.columns, table.document.origin, notes)
     m, n, k = map(table.columns.index, "nmk" if blas else "mnk")
-    names = [name for name in (hipblaslt.COLUMNS if blas else KIND_COLUMNS) if name in table.columns]
+    names = [name for name in table.columns if name in (_BLAS_COLUMNS if blas else KIND_COLUMNS)]
     options = itemgetter(*map(table.columns.index, names)) if names else lambda _: ()
 
     @cache
     def kind_for(texts: Any) -> Kind:
         given = _given(dict(zip(names, [texts] if len(names) == 1 else texts, strict=True)))
-        return hipblaslt.kind_in(given) if blas else kind_in(given)
+        return _blas_kind(given) if blas else kind_in(given)
 
     for line, row in table.rows(notes):
         try:
@@ -77,9 +75,18 @@ def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Si
         yield line, row, sizes, kind
 
 
-def is_blas(table: Table) -> bool:
-    """As hipblaslt-bench prints it."""
-    return {"transa", "transb", "lda"} <= set(table.columns)
+def _is_blas(names: Collection[str], origin: str, notes: Notes) -> bool:
+    """As hipblaslt-bench prints it. Wherever there are transposes, a note says how they were taken."""
+    if blas := {"transa", "transb"} <= set(names) and ("lda" in names or "a_type" in names):
+        notes.say(origin, "read as column-major, as BLAS is: its m is N here, and its n is M")
+    elif {"transa", "transb"} & set(names) and "layout" not in names:
+        notes.say(origin, _ROW_MAJOR)
+    return blas
+
+
+def _blas_kind(given: Mapping[str, str]) -> Kind:
+    own = {theirs: given[ours] for ours, theirs in _BLAS_NAMES.items() if ours in given}
+    return hipblaslt.kind_in({**own, **given})
 
 
 def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
@@ -89,8 +96,9 @@ def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
         raise InputError("a field is there twice, in different spellings")
     if isinstance(listed := record.get("d_operands"), list | tuple):
         texts["d_operands"] = "+".join(map(str, listed))
-    m, n, k = cells.sizes(*(texts.get(dim, "") for dim in "mnk"))
-    kind, weight = kind_in(_given(texts)), weight_of(texts.get("weight", ""), ".")
+    blas = _is_blas(texts, origin, tally.notes)
+    m, n, k = cells.sizes(*(texts.get(dim, "") for dim in ("nmk" if blas else "mnk")))
+    kind, weight = (_blas_kind if blas else kind_in)(_given(texts)), weight_of(texts.get("weight", ""), ".")
     if kind.note:
         tally.notes.say(origin, f"{m}x{n}x{k} {kind.note}")
     tally.add(origin, 0, (m, n, k), Kind(kind.like), weight, texts.get("name", "").strip())

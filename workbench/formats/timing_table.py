@@ -26,7 +26,8 @@ _NOT_KNOBS = {
     *KIND_COLUMNS,
     *UNITS_US,
     *("", "unnamed_0", "gfx", "cu_num", "kernel_name", "gflops", "tflop_s", "gb_s", "bw"),
-    *("hipblaslt_gflops", "hipblaslt_gb_s", "lda", "ldb", "ldc", "ldd", "verified"),
+    *("lda", "ldb", "ldc", "ldd", "verified"),
+    *("comment", "comments", "note", "notes", "remark", "remarks", "date", "timestamp"),
 }
 _MAYBE_KNOBS = ("config", "threads", "occupancy", "flags", "cache")
 """Our results use these names, but in another table they may be all that tells two kernels apart."""
@@ -42,11 +43,14 @@ def time_column(names: list[str]) -> str | None:
 def measurement(record: Record, column: str) -> Measurement:
     kernel = record.text("kernel") or record.text("kernel_name")
     family = record.text("family") or (BASELINE if kernel == BASELINE else "imported")
+    note = ""
     if (knobs := _config(record)) is None:
         given = [name for name in record.texts if name not in _NOT_KNOBS and record.text(name)]
         knobs = {} if family == BASELINE else {name: record.knob(name) for name in given}
         if family != BASELINE:
             knobs |= {f"own_{name}": record.knob(name) for name in _MAYBE_KNOBS if record.text(name)}
+        if fractions := [name for name, value in knobs.items() if isinstance(value, float)]:
+            note = f"with a fraction in {fractions[0]}, taken as a knob; remove that column if it is a result"
         named = {"solution": kernel} if kernel and family != BASELINE else {}
         kernel = kernel or "_".join(f"{knob}={knobs[knob]}" for knob in sorted(knobs))
         knobs = named | knobs
@@ -59,6 +63,7 @@ def measurement(record: Record, column: str) -> Measurement:
         noise=None if noise is None else abs(noise),
         samples=record.count("samples"),
         figures=figures,
+        note=note,
     )
 
 

@@ -48,9 +48,17 @@ def read_entries(data: Any, origin: str) -> Entries:
     for key, knobs in data.items():
         if not re.fullmatch(r"[0-9]{1,10}", key):
             raise InputError(f"{origin} has the key {key!r}; a vLLM config has only values of M")
-        if not isinstance(knobs, dict) or not knobs or any(type(v) is not int for v in knobs.values()):
+        if not isinstance(knobs, dict) or not knobs or not all(map(_is_whole, knobs.values())):
             raise InputError(f"{origin}: M={key} must map knobs such as BLOCK_SIZE_M to whole numbers")
-    return {int(key): knobs for key, knobs in data.items()}
+    # A kernel is named by its knobs, in their order, which sorting a file's keys must not change.
+    return {
+        int(key): {name: int(knobs[name]) for name in (*KNOBS, *sorted(knobs)) if name in knobs}
+        for key, knobs in data.items()
+    }
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
 
 
 def nearest(keys: Iterable[int], m: int) -> int:

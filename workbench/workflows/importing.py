@@ -57,8 +57,8 @@ def import_results(
     """Adds results to a store: all of them, or on an error none. Importing the same again adds nothing.
 
     Args:
-        sources: Another store; a CSV of CK, AITER or TunableOp; a table of M, N, K and `latency_us` or
-            `latency_ms`, as a file, its text or a DataFrame; or a list of these.
+        sources: Another store; results of CK, AITER, TunableOp or hipblaslt-bench; a table of M, N, K and
+            `latency_us` or `latency_ms`, as a file, its text or a DataFrame; or a list of these.
         db: The store, which is made if need be. None is the user's own.
         device: A name for the device, in place of the files' own.
         arch, cu_count, mode, dtype: For rows that do not say. Another store's rows are never changed.
