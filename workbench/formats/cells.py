@@ -85,6 +85,8 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
 
 def number(text: str, field: str, mark: str | None = None) -> float:
     """`mark` is the table's decimal mark, if that is known. It settles 1,234 and 1.234."""
+    if mark == "." and text.replace(".", "", 1).isdecimal():
+        return float(text)
     text = text.strip().removeprefix("'").replace("\u2212", "-")
     if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
         return float(text.lower().lstrip("+-")) * (-1 if text[0] == "-" else 1)
@@ -104,6 +106,8 @@ def truth(text: str, field: str) -> bool:
 
 def knob_value(text: str, mark: str | None) -> KnobValue:
     """A truth value, a number or else the text."""
+    if text.isdecimal() and len(text) < 19:
+        return int(text)
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[+-]?\d+", text):

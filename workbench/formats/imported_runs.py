@@ -3,9 +3,11 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from workbench.formats.measurement import Measurement, Setting
 from workbench.formats.notes import Notes
+from workbench.formats.tally import Sizes
 from workbench.model.architecture import canonical_name
 from workbench.model.config import Config
 from workbench.model.problem import Problem
@@ -29,17 +31,21 @@ class Given:
 
 def imported_runs(found: Iterable[Measurement], origin: str, given: Given, notes: Notes) -> list[ImportedRun]:
     runs: dict[tuple[DeviceKey, str], dict[_Cell, list[Measurement]]] = defaultdict(lambda: defaultdict(list))
+
+    @cache
+    def problem_of(like: Problem, sizes: Sizes, name: str, weight: float) -> Problem:
+        typed = like.with_dtype(like.dtype or given.dtype or _USUAL_DTYPE)
+        return replace(typed, M=sizes[0], N=sizes[1], K=sizes[2], name=name, weight=weight)
+
     for each in found:
         if each.kind.note:
             notes.count(origin, each.line, each.kind.note)
         if (like := each.kind.like) is None:
             continue
-        if like.dtype is None:
-            like = like.with_dtype(given.dtype or _USUAL_DTYPE)
-            if given.dtype is None:
-                notes.count(
-                    origin, each.line, f"without a datatype, taken as {_USUAL_DTYPE}; dtype says otherwise"
-                )
+        if like.dtype is None and given.dtype is None:
+            notes.count(
+                origin, each.line, f"without a datatype, taken as {_USUAL_DTYPE}; dtype names another"
+            )
         device, mode = _setting(each, given.setting)
         if device.device == UNKNOWN:
             notes.count(
@@ -49,8 +55,7 @@ def imported_runs(found: Iterable[Measurement], origin: str, given: Given, notes
             notes.count(origin, each.line, each.note)
         if each.reading.status is not Status.OK:
             notes.count(origin, each.line, f"kept as {each.reading.status}, which cannot win")
-        m, n, k = each.sizes
-        problem = replace(like, M=m, N=n, K=k, name=each.name, weight=each.weight)
+        problem = problem_of(like, each.sizes, each.name, each.weight)
         config = Config({**each.knobs, **each.kind.differences})
         cell = runs[device, mode][
             problem, KernelKey(each.family, config.key, each.source_hash, each.compiler)

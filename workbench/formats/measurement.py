@@ -60,7 +60,7 @@ class Record:
     mark: str | None
 
     def text(self, column: str) -> str:
-        return cells.unguarded(self.texts.get(column, "").strip())
+        return cells.unguarded(text.strip()) if (text := self.texts.get(column)) else ""
 
     def number(self, column: str) -> float | None:
         text = self.text(column)
@@ -83,9 +83,8 @@ class Record:
     def measurement(
         self, family: str, kernel: str, knobs: Mapping[str, KnobValue], reading: Reading
     ) -> Measurement:
-        device = (
-            "" if self.text("device").removesuffix(".0").isdecimal() else self.text("device")
-        )  # A GPU's number names nothing.
+        if (device := self.text("device")).removesuffix(".0").isdecimal():
+            device = ""  # A GPU's number names nothing.
         arch, cu_count = self.text("arch") or self.text("gfx"), self.count("cu_count") or self.count("cu_num")
         setting = Setting(device, arch, cu_count, self.text("driver"), self.text("mode").lower())
         return Measurement(
