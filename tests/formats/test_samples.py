@@ -32,6 +32,25 @@ def test_every_table_of_shapes(samples):
     assert Problem(512, 7168, 2048) in load_problems(samples / "ck_mx/example_problems.json")
 
 
+def test_layouts(samples):
+    rows = pd.read_csv(path := samples / "shapes/deepbench_gemm_shapes.csv").itertuples()
+    expected = Counter((row.m, row.n, row.k, f"{'rc'[row.a_t]}{'rc'[row.b_t]}r") for row in rows)
+    assert {(p.M, p.N, p.K, p.layout): p.weight for p in load_problems(path)} == expected
+
+
+@pytest.mark.parametrize("name", ["gfx942_old", "gfx1151_new"])
+def test_every_tunableop_line(samples, name):
+    path, expected = samples / f"results/tunableop_results_{name}.csv", Counter()
+    layouts = {"tn": "rcr", "nn": "rrr", "nt": "crr", "tt": "ccr"}
+    for operation, parameters, *_ in (line.split(",") for line in path.read_text().splitlines()):
+        if operation.startswith(("GemmTunableOp", "GemmAndBias")):
+            transposes, n, m, k = parameters.split("_")[:4]
+            dtype = {"float": "fp32", "Half": "fp16", "BFloat16": "bf16"}[operation.split("_")[1]]
+            bias = ("bias",) * ("Bias" in operation)
+            expected[Problem(int(m), int(n), int(k), dtype, layouts[transposes], d_operands=bias)] += 1
+    assert {problem: problem.weight for problem in load_problems(path)} == expected
+
+
 def test_models(samples):
     deepseek = load_problems(samples / "shapes/hf_DeepSeek-V3_config.json", tp=8)
     assert {(p.N, p.K) for p in deepseek if p.dtype == "fp8_block"} == {

@@ -137,6 +137,21 @@ def test_transposes_are_column_major_only_beside_blas_words(saved, fields, like,
     assert [note in text for text in problems.notes] == [True]
 
 
+@pytest.mark.parametrize(
+    ("column", "cause"), [("B", "batched"), ("Batch Size", "batched"), ("num_groups", "grouped")]
+)
+def test_a_batch_under_another_name_is_not_flattened(column, cause):
+    rows = [{column: value, "M": m, "N": 2, "K": 3} for m, value in enumerate([1, 16, "f16:column"], 1)]
+    for problems in map(load_problems, (pd.DataFrame(rows), json.dumps(rows))):
+        assert [problem.M for problem in problems] == [1, 3]
+        assert [f"left out: {cause}" in note and "rename it" in note for note in problems.notes] == [True]
+
+
+def test_the_knobs_of_our_own_results_say_nothing_of_the_problem():
+    text = 'M,N,K,dtype,groups,bias,source_hash,config\n1,2,3,fp16,4,late,ab,"{}"'
+    assert load_problems(text) == [Problem(1, 2, 3, "fp16")]
+
+
 def test_rows_that_are_left_out_are_counted_by_cause(write):
     path = write("t.csv", "M,N,K,batch,dtype\n1,2,3,1\n1,2,3,8\n1,2,3,1,float64\n4,5,6,2\n#7,8,9\n")
     with pytest.warns(UserWarning, match="left out") as warned:

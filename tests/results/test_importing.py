@@ -75,6 +75,12 @@ def test_aiter_placeholders_and_wrong_rows_never_win(db):
     }
 
 
+def test_aiters_batched_results_are_left_out(db):
+    done = import_results("cu_num,B,M,N,K,kernelId,us\n80,1,1,2,3,7,5\n80,16,1,2,3,7,1", db, dtype="bf16")
+    assert open_results(db).df["latency_us"].tolist() == [5]
+    assert "line 3: 1 row left out: batched" in done.notes[0]
+
+
 def test_an_output_type_that_we_lack_stays_as_a_knob(db):
     done = import_results(
         "cu_num,M,N,K,dtype,outdtype,us\n80,1,2,3,torch.bfloat16,torch.float32,5", db, arch="gfx942"

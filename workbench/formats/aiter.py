@@ -57,8 +57,6 @@ def measurement(record: Record) -> Measurement:
     if ratio is not None and not ratio <= ERROR_LIMIT:
         reading = judged(reading, Status.MISMATCH, f"its error ratio is {ratio:g}, above {ERROR_LIMIT}")
     found = record.measurement("aiter", name, knobs, reading)
-    if record.text("b") not in ("", "1"):
-        return replace(found, kind=unusable(BATCHED))
     if (like := found.kind.like) and (named := _type_in(name)) and like.dtype in (None, "fp8"):
         return replace(found, kind=replace(found.kind, like=like.with_dtype(named)))
     return found

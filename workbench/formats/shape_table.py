@@ -8,15 +8,21 @@ from operator import itemgetter
 from typing import Any
 
 from workbench.formats import cells, hipblaslt
-from workbench.formats.kinds import BATCHED, Kind, kind_of, unusable
+from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, unusable
 from workbench.formats.notes import Notes
 from workbench.formats.table import Table
 from workbench.formats.tally import Sizes, Tally
 from workbench.model.errors import InputError, one_line
+from workbench.results import columns
 
+_MULTIPLES = {
+    **dict.fromkeys(["b", "batch_size", "batches", "num_batches"], BATCHED),
+    **dict.fromkeys(["groups", "num_groups", "group_count"], GROUPED),
+}
+"""Columns that may count the GEMMs of one call, as B does in AITER's tables, or may mean something else."""
 KIND_COLUMNS = (
     *("dtype", "q_dtype_w", "out_dtype", "layout", "transa", "transb"),
-    *("bias", "d_operands", "fast_accumulation", "batch"),
+    *("bias", "d_operands", "fast_accumulation", "batch", *_MULTIPLES),
 )
 
 _BLAS_NAMES = {"dtype": "a_type", "out_dtype": "d_type", "bias": "bias_vector"}
@@ -58,7 +64,9 @@ def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Si
     """Each row's line and cells, and the GEMM in it."""
     blas = _is_blas(table.columns, table.document.origin, notes)
     m, n, k = map(table.columns.index, "nmk" if blas else "mnk")
-    names = [name for name in table.columns if name in (_BLAS_COLUMNS if blas else KIND_COLUMNS)]
+    is_ours = {"config", "source_hash"} <= set(table.columns)  # Whose knobs may have any name.
+    meant = _BLAS_COLUMNS if blas else columns.PROBLEM if is_ours else KIND_COLUMNS
+    names = [name for name in table.columns if name in meant]
     options = itemgetter(*map(table.columns.index, names)) if names else lambda _: ()
 
     @cache
@@ -107,6 +115,9 @@ def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
 def kind_in(given: Mapping[str, str]) -> Kind:
     if cells.size(given.get("batch", "1"), "batch") != 1:
         return unusable(BATCHED)
+    for name, why in _MULTIPLES.items():
+        if re.fullmatch(r"[\d.,]+", given.get(name, "")) and cells.whole_number(given[name], name) > 1:
+            return unusable(f"{why}. If the column {name!r} means something else, rename it")
     layout = "rcr"
     if "transa" in given or "transb" in given:
         layout = "".join("rc"[cells.truth(given.get(name, "n"), name)] for name in ("transa", "transb")) + "r"
