@@ -59,6 +59,11 @@ space = dict(pipeline="cooperative", tile_m=128, tile_n=128, split_k=1, cluster_
 print(describe(plan_sweep("512x512x512", space, choose_target(None, None, False, client=client))))
 sweep("512x512x512", space, client=client, db=db, compile_only=True)
 """
+AGEING = """
+from workbench.engine.cluster.agent import _agents
+for agent in list(_agents.values()):
+    agent.heard_at -= seconds
+"""
 SHAPES = [(m, 32, 32) for m in (8, 16, 24, 32, 40)]
 CELL = ["M", "kernel"]
 
@@ -224,7 +229,7 @@ def test_workers_free_their_devices_when_the_driver_is_killed(rig, kernel, board
     (board / "hold-a").touch()
     (board / "hold-b").touch()
     script = (
-        "import sys, workbench, workbench.engine.cluster.link as link; link.LEASE_S = 5;"
+        "import sys, workbench;"
         "workbench.sweep('8x8x8', family=sys.argv[1], db=sys.argv[2], client=sys.argv[3], progress=False)"
     )
     driver = subprocess.Popen([sys.executable, "-c", script, kernel, db, rig.address])
@@ -235,7 +240,12 @@ def test_workers_free_their_devices_when_the_driver_is_killed(rig, kernel, board
         driver.kill()
         driver.wait()
     assert running
-    rig.wait_until(lambda: all(map(is_gone, running)))
+
+    def freed_once_the_lease_is_over():
+        rig.client.run(exec, AGEING, {"seconds": link.LEASE_S})
+        return all(map(is_gone, running))
+
+    rig.wait_until(freed_once_the_lease_is_over)
 
 
 def test_bad_input_is_refused_in_one_line(rig, write, db, monkeypatch, capsys):
