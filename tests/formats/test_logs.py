@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from workbench import InputError, Problem, load_problems
-from workbench.formats import logs
+from workbench.formats import repeats
 
 pytestmark = pytest.mark.filterwarnings("ignore::workbench.formats.notes.FileWarning")
 
@@ -158,7 +158,7 @@ def test_bad_tunableop_files(text, message):
 
 @pytest.mark.parametrize("batch_lines", [2, 3, 1000])
 def test_repeated_lines_keep_their_counts_and_first_lines(monkeypatch, batch_lines):
-    monkeypatch.setattr(logs, "_BATCH_LINES", batch_lines)
+    monkeypatch.setattr(repeats, "_BATCH_LINES", batch_lines)
     small, large, batched = line(BENCH, m=1), line(BENCH, m=2), line(BENCH, batch=4)
     lines = ["# hipblaslt-bench calls", large, small, large, batched, "", f"# {large}", batched, large]
     problems = load_problems("\n".join([*lines, f"#{small}"]))
@@ -168,6 +168,21 @@ def test_repeated_lines_keep_their_counts_and_first_lines(monkeypatch, batch_lin
         "the shapes, line 7 and later: 2 rows left out: commented out with #",
     ]
     assert gc.isenabled()
+
+
+@pytest.mark.parametrize("batch_lines", [2, 3, 1000])
+@pytest.mark.parametrize(
+    ("header", "template"), [("Validator,A,b", TUNABLE), ("M,N,K,batch", "{m},{n},{k},{batch}")]
+)
+def test_repeated_rows_keep_their_counts_and_first_lines(monkeypatch, batch_lines, header, template):
+    monkeypatch.setattr(repeats, "_BATCH_LINES", batch_lines)
+    small, large, batched = line(template, m=1), line(template, m=2), line(template, batch=4)
+    text = "\r\n".join([header, large, large, "", header, large, batched, batched, small, large])
+    problems = load_problems(text)
+    assert [(problem.M, problem.weight) for problem in problems] == [(2, 4), (1, 1)]
+    assert "line 7 and later: 2 rows left out: batched" in problems.notes[0]
+    with pytest.raises(InputError, match="line 12: "):
+        load_problems(f"{text}\n{large}\nnonsense")
 
 
 @pytest.mark.parametrize("wrap", [" \\\n  ", " \\ \r\n"])

@@ -1,23 +1,20 @@
 """Logs, in which the lines about GEMMs stand among any others."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, islice
 
 from workbench.formats import cells
 from workbench.formats.document import Document
 from workbench.formats.kinds import COMMENTED, EMPTY, Kind, unusable
+from workbench.formats.repeats import counted
 from workbench.formats.tally import NO_SIZES, Sizes, Tally
 from workbench.model.errors import InputError
 
 Call = tuple[Sizes, Kind, float]
 """The last is how often it was made."""
 
-REMEMBERED_LINES = 50_000
-
-_BATCH_LINES = 200_000
+_REMEMBERED_LINES = 50_000
 _CAUSES_SHOWN = 5
 _WRAP = re.compile(rb"\\[ \t]*\r?\n")
 _BEHIND_HASH = "\0"
@@ -54,16 +51,15 @@ def _read_lines(document: Document, form: LogFormat, tally: Tally) -> bool:
     known: dict[tuple[str, str], tuple[Kind, float]] = {}
     causes: dict[str, Kind] = {}
     any_call = False
-    for number, text, times in _parts(
-        _unwrapped(document, form.start) if form.wraps else document, form.start
-    ):
+    whole = _unwrapped(document, form.start) if form.wraps else document
+    for number, text, times in counted(_parts(whole, form.start)):
         if found := usual(text):
             m, n, k = found.group("M", "N", "K")
             sizes, rest = (int(m), int(n), int(k)), (found["before"], text[found.end() :])
             if seen := known.get(rest):
                 add(origin, number, sizes, seen[0], seen[1] * times, "", times)
                 continue
-        if form.needs not in text:
+        if not text or form.needs not in text:
             continue
         try:
             call = form.read(form.start + text.removesuffix(_BEHIND_HASH))
@@ -74,27 +70,18 @@ def _read_lines(document: Document, form: LogFormat, tally: Tally) -> bool:
             continue
         if text.endswith(_BEHIND_HASH):
             call = call[0], _COMMENTED, 1.0
-        if found and call[0] == sizes and len(known) < REMEMBERED_LINES:
+        if found and call[0] == sizes and len(known) < _REMEMBERED_LINES:
             known[rest] = call[1:]
         add(origin, number, call[0], call[1], call[2] * times, "", times)
         any_call = any_call or call[1] is not _COMMENTED
     return any_call
 
 
-def _parts(document: Document, start: str) -> Iterator[tuple[int, str, int]]:
-    """What follows `start` in a line, with the number of the first such line and how many there are.
-
-    A log repeats its calls, and counting them takes a tenth of the time that matching them does.
-    """
-    lines, last = document.lines(), 0
-    while batch := [
-        line.partition(start)[2] + _BEHIND_HASH if line[0] == "#" else line.partition(start)[2]
-        for line in islice(lines, _BATCH_LINES)
-    ]:
-        last += len(batch)
-        first, counts = dict(zip(reversed(batch), count(last, -1))), Counter(batch)
-        del counts[""], counts[_BEHIND_HASH]
-        yield from zip(map(first.__getitem__, counts), counts, counts.values(), strict=True)
+def _parts(document: Document, start: str) -> Iterator[str]:
+    """What follows `start` in each line, if anything."""
+    for line in document.lines():
+        part = line.partition(start)[2]
+        yield part + _BEHIND_HASH if part and line[0] == "#" else part
 
 
 def _unwrapped(document: Document, start: str) -> Document:

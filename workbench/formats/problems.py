@@ -144,8 +144,7 @@ class _Reader:
     def _read_document(self, document: Document) -> None:
         tally, origin = self.tally, document.origin
         if tunableop.first_row(document):
-            for line, sizes, kind, _ in tunableop.entries(document, tally.notes, {}):
-                tally.add(origin, line, sizes, kind)
+            tunableop.read_calls(document, tally)
             return
         is_json = document.is_json()
         is_list = is_json and _LISTED.search(document.data) and document.data.rstrip().endswith((b"}", b"]"))

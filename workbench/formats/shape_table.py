@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from workbench.formats import cells, hipblaslt
 from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, unusable
 from workbench.formats.notes import Notes
+from workbench.formats.repeats import without_repeats
 from workbench.formats.table import Table
 from workbench.formats.tally import Sizes, Tally
 from workbench.model.errors import InputError, one_line
@@ -38,26 +40,21 @@ def read_table(table: Table, tally: Tally) -> None:
     weight_at, name_at = (table.columns.index(c) if c in table.columns else None for c in ("weight", "name"))
     counts = "weight" not in table.document.head()[table.line - 1].lower()
     mark = cache(lambda: table_mark(table, "weight"))  # It takes a pass, and plain counts do not need it.
-    for line, row, sizes, kind in shaped_rows(table, tally.notes):
-        text = "1" if weight_at is None else row[weight_at]
+    document, repeats = without_repeats(table.document)
+    for line, row, sizes, kind in shaped_rows(replace(table, document=document), tally.notes):
+        text, times = "1" if weight_at is None else row[weight_at], repeats.get(line, 1)
         if text.isdecimal() and len(text) < 19:
             weight = float(text)
         else:
             if text.strip().lower() in cells.BLANKS:
-                tally.notes.count(origin, line, "without a count, given the weight 1")
+                tally.notes.count(origin, line, "without a count, given the weight 1", times)
             decimal_mark = mark()
             try:
                 weight = weight_of(text, decimal_mark, counts)
             except InputError as error:
                 raise table.document.error(line, error) from None
-        tally.add(
-            origin,
-            line,
-            sizes,
-            kind,
-            weight,
-            "" if name_at is None else cells.unguarded(row[name_at].strip()),
-        )
+        name = "" if name_at is None else cells.unguarded(row[name_at].strip())
+        tally.add(origin, line, sizes, kind, weight * times, name, times)
 
 
 def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Sizes, Kind]]:

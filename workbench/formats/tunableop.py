@@ -7,11 +7,11 @@ from functools import lru_cache
 from workbench.formats import cells
 from workbench.formats.document import Document
 from workbench.formats.kinds import BATCHED, EMPTY, Kind, blas_layout, kind_of, unusable
-from workbench.formats.logs import REMEMBERED_LINES
 from workbench.formats.measurement import Measurement, Setting, timed
 from workbench.formats.notes import Notes
+from workbench.formats.repeats import without_repeats
 from workbench.formats.table import split_rows
-from workbench.formats.tally import NO_SIZES, Sizes
+from workbench.formats.tally import NO_SIZES, Sizes, Tally
 from workbench.model.errors import InputError, one_line
 
 _FIRST_ROW = re.compile(r"""[\s,;"]*(?:Validator|\w+TunableOp_[\w:<>]+)"? *([,;\t|])""", re.IGNORECASE)
@@ -39,11 +39,7 @@ def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Ite
     """`validators` is kept up to date on the way, since files from several devices may have been joined."""
     above, delimiter = first_row(document) or (0, ",")
     started = False
-    known: dict[str, tuple[str, Sizes, Kind]] = {}
     for line, row in split_rows(document, delimiter, notes, above):
-        if len(row) > 1 and (seen := known.get(row[1])) and seen[0] == row[0]:  # As where files were joined.
-            yield line, seen[1], seen[2], row[2:]
-            continue
         while not row[0].strip():
             del row[0]
         operation, parameters = row[0].strip().lower(), row[1].strip().lower() if len(row) > 1 else ""
@@ -56,9 +52,14 @@ def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Ite
             sizes, kind = _gemm(operation, parameters)
         except InputError as error:
             raise document.error(line, error) from None
-        if len(known) < REMEMBERED_LINES and len(row) > 1:
-            known[row[1]] = row[0], sizes, kind
         yield line, sizes, kind, row[2:]
+
+
+def read_calls(document: Document, tally: Tally) -> None:
+    document, repeats = without_repeats(document)
+    for line, sizes, kind, _ in entries(document, tally.notes, {}):
+        times = repeats.get(line, 1)
+        tally.add(document.origin, line, sizes, kind, times, "", times)
 
 
 def measurements(document: Document, notes: Notes) -> Iterator[Measurement]:
