@@ -124,7 +124,7 @@ def test_what_hipblaslt_bench_prints(db):
 
 
 def test_hipblaslts_tuning_file_keeps_other_epilogues_apart(db):
-    header = "  transA,transB,m,n,k,lda,beta,a_type,hipblaslt-Gflops,us,solution_index,gcnArchName,CUs\n"
+    header = "  transA,transB,m,n,k,lda,beta,a_type,hipblaslt-Gflops,us,solution_index,GCN Arch Name,CUs\n"
     runs = (f"{header}  N,N,3,2,4,3,{beta},f16_r,1,{5 + beta},70,gfx942:xnack-,304\n" for beta in (0, 1))
     rows = imported("Git Version: 1a2b\n" + "".join(runs), db).df.fillna({"adds": ""})
     assert sorted(rows[["latency_us", "adds", "M", "layout", "device"]].values.tolist()) == [
@@ -156,6 +156,12 @@ def test_a_plain_table_has_knobs_and_its_repeats_are_samples(db):
     assert (best.kernel, best.tile_m, best.latency_us, best.samples) == ("a", 64, 2000, 3)
     assert (best.device, best.dtype, best.mode) == ("unknown", "bf16", "unknown")
     assert all(any(word in note for note in done.notes) for word in ("datatype", "device", "median"))
+
+
+def test_the_baseline_and_our_families_are_known_in_any_letter_case(db):
+    text = "M,N,K,family,kernel,latency_us\n1,2,3,,Vendor,12\n1,2,3,Triton,a,6\n1,2,3,MyKernel,b,4"
+    speedups = imported(text, db).df.set_index("family")["speedup"]
+    assert speedups.to_dict() == {"vendor": 1, "triton": 2, "MyKernel": 3}
 
 
 def test_columns_that_we_use_too_still_tell_kernels_apart(db):

@@ -29,6 +29,7 @@ _SPELLINGS = {
     **dict.fromkeys(["batch_count", "batchcount"], "batch"),
     **dict.fromkeys(["datatype", "data_type"], "dtype"),
     "cunum": "cu_num",
+    "gcn_arch_name": "gcnarchname",
     **dict.fromkeys(["outdtype", "output_dtype"], "out_dtype"),
     **dict.fromkeys(["trans_a", "transpose_a", "a_t"], "transa"),
     **dict.fromkeys(["trans_b", "transpose_b", "b_t"], "transb"),

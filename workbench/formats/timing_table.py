@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from workbench.families.registry import FAMILY_NAMES
 from workbench.formats import cells
 from workbench.formats.measurement import Measurement, Record, judged
 from workbench.formats.shape_table import KIND_COLUMNS
@@ -29,6 +30,7 @@ _NOT_KNOBS = {
     *("lda", "ldb", "ldc", "ldd", "verified"),
     *("comment", "comments", "note", "notes", "remark", "remarks", "date", "timestamp"),
 }
+_UNNAMED = "imported"
 _MAYBE_KNOBS = ("config", "threads", "occupancy", "flags", "cache")
 """Our results use these names, but in another table they may be all that tells two kernels apart."""
 _STATUSES = {status.value: status for status in Status}
@@ -42,7 +44,9 @@ def time_column(names: list[str]) -> str | None:
 
 def measurement(record: Record, column: str) -> Measurement:
     kernel = record.text("kernel") or record.text("kernel_name")
-    family = record.text("family") or (BASELINE if kernel == BASELINE else "imported")
+    family = record.text("family") or (BASELINE if kernel.lower() == BASELINE else _UNNAMED)
+    if family.lower() in (*FAMILY_NAMES, BASELINE, _UNNAMED):  # A user's file keeps its own letter case.
+        family = family.lower()
     note = ""
     if (knobs := _config(record)) is None:
         given = [name for name in record.texts if name not in _NOT_KNOBS and record.text(name)]
