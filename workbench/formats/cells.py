@@ -29,6 +29,7 @@ _SPELLINGS = {
     **dict.fromkeys(["batch_count", "batchcount"], "batch"),
     **dict.fromkeys(["datatype", "data_type"], "dtype"),
     "cunum": "cu_num",
+    "gcn_arch_name": "gcnarchname",
     **dict.fromkeys(["outdtype", "output_dtype"], "out_dtype"),
     **dict.fromkeys(["trans_a", "transpose_a", "a_t"], "transa"),
     **dict.fromkeys(["trans_b", "transpose_b", "b_t"], "transb"),
@@ -39,6 +40,14 @@ def column_name(text: object) -> str:
     """`Latency (µs)` is latency_us."""
     words = re.findall(r"[^\W_]+", str(text).casefold().replace("\u03bc", "u"))
     return _SPELLINGS.get(name := "_".join(words), name)
+
+
+def sizes(m: str, n: str, k: str) -> tuple[int, int, int]:
+    if m.isdecimal() and n.isdecimal() and k.isdecimal() and len(m) < 10 and len(n) < 10 and len(k) < 10:
+        plain = int(m), int(n), int(k)  # Nine digits are within MAX_SIZE.
+        if 0 not in plain:
+            return plain
+    return size(m, "M"), size(n, "N"), size(k, "K")
 
 
 def size(text: str, dim: str) -> int:
@@ -77,6 +86,8 @@ def decimal_mark(texts: Iterable[str]) -> str | None:
 
 def number(text: str, field: str, mark: str | None = None) -> float:
     """`mark` is the table's decimal mark, if that is known. It settles 1,234 and 1.234."""
+    if mark == "." and text.replace(".", "", 1).isdecimal():
+        return float(text)
     text = text.strip().removeprefix("'").replace("\u2212", "-")
     if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
         return float(text.lower().lstrip("+-")) * (-1 if text[0] == "-" else 1)
@@ -96,6 +107,8 @@ def truth(text: str, field: str) -> bool:
 
 def knob_value(text: str, mark: str | None) -> KnobValue:
     """A truth value, a number or else the text."""
+    if text.isdecimal() and len(text) < 19:
+        return int(text)
     if text.lower() in ("true", "false"):
         return text.lower() == "true"
     if re.fullmatch(r"[+-]?\d+", text):

@@ -1,13 +1,15 @@
 """Problems from wherever a user has them. A file's format is told by its content."""
 
+import gc
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from workbench.formats import aiter, cells, hipblaslt, tunableop
+from workbench.formats import aiter, cells, hipblaslt, hipblaslt_bench, tunableop
 from workbench.formats.document import Document, existing_file, is_frame, open_documents
 from workbench.formats.logs import read_log
 from workbench.formats.model_config import DEFAULT_M, language_model, read_model, token_counts
@@ -24,7 +26,8 @@ from workbench.model.problem import Problem
 ProblemSource = Problem | str | os.PathLike[str] | Iterable[Any]
 
 _LOGS = (aiter.LOG, hipblaslt.COMMANDS, hipblaslt.PROFILE)
-_JSON = re.compile(rb"\s*+(?:[{\[]|//|/\*)")
+_LISTED = re.compile(rb'\A\s*+\[|"problems"\s*:', re.IGNORECASE)
+"""JSON that is one list of problems, where hipBLASLt's profile has a mapping on each line."""
 _PASTED = "the shapes"
 
 
@@ -64,17 +67,31 @@ def load_problems(
 
     reader = _Reader(Tally(change), cells.size(str(tp), "tp"), DEFAULT_M if m is None else token_counts(m))
     try:
-        reader.read(source)
+        with _collector_paused():
+            reader.read(source)
+            if not reader.met_a_model and (reader.tp != 1 or m is not None):
+                reader.tally.notes.say("tp and m", "unused, since no source is a model's config")
+            problems = reader.tally.problems()
     except RecursionError:
         raise InputError("the problems are nested too deeply") from None
-    if not reader.met_a_model and (reader.tp != 1 or m is not None):
-        reader.tally.notes.say("tp and m", "unused, since no source is a model's config")
-    if not (problems := reader.tally.problems()):
+    if not problems:
         named = ", ".join(map(str, source)) if isinstance(source, list) else source
         what = f"no problems in {one_line(str(named)[:1000], 200) or 'the empty text'}"
         raise InputError("; ".join([what, *problems.notes[:3]]))
     warn_of(problems.notes)
     return problems
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Reading makes no cycles, and looking for them among a million problems takes a fifth of the time."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 @dataclass
@@ -117,7 +134,7 @@ class _Reader:
         if may_be_text:
             text = Document.of_text(source, _PASTED)
             typed = TYPED.search(source) and not Path(source.strip()).suffix[1:].isalpha()
-            known = _JSON.match(text.data) or tunableop.first_row(text)
+            known = text.is_json() or tunableop.first_row(text)
             if "\n" in source.strip() or typed or known or any(log.sign.search(text.data) for log in _LOGS):
                 return [text]
         raise InputError(
@@ -127,12 +144,16 @@ class _Reader:
     def _read_document(self, document: Document) -> None:
         tally, origin = self.tally, document.origin
         if tunableop.first_row(document):
-            for line, sizes, kind, _ in tunableop.entries(document, tally.notes, {}):
-                tally.add(origin, line, sizes, kind)
+            tunableop.read_calls(document, tally)
             return
-        is_json = _JSON.match(document.data)
-        table = None if is_json and document.data.rstrip().endswith((b"}", b"]")) else find_table(document)
-        logs = [log for log in _LOGS if log.sign.search(document.data)]
+        is_json = document.is_json()
+        is_list = is_json and _LISTED.search(document.data) and document.data.rstrip().endswith((b"}", b"]"))
+        logs = [] if is_list else [log for log in _LOGS if log.sign.search(document.data)]
+        if (printed := hipblaslt_bench.as_table(document, tally.notes)) is not document:
+            if logs:
+                tally.notes.say(origin, "only the GEMMs whose times hipblaslt-bench printed are read")
+            document, logs = printed, []
+        table = None if is_json else find_table(document)
         if logs and table and table.has_rows:
             # A table's cells may quote a log, and a log may hold a table: the first to start decides.
             start = "".join(document.head()[: table.line]).encode()

@@ -2,23 +2,33 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
 from functools import cache
 from operator import itemgetter
 from typing import Any
 
 from workbench.formats import cells, hipblaslt
-from workbench.formats.kinds import BATCHED, Kind, kind_of, unusable
+from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, unusable
 from workbench.formats.notes import Notes
+from workbench.formats.repeats import without_repeats
 from workbench.formats.table import Table
 from workbench.formats.tally import Sizes, Tally
 from workbench.model.errors import InputError, one_line
+from workbench.results import columns
 
+_MULTIPLES = {
+    **dict.fromkeys(["b", "batch_size", "batches", "num_batches"], BATCHED),
+    **dict.fromkeys(["groups", "num_groups", "group_count"], GROUPED),
+}
+"""Columns that may count the GEMMs of one call, as B does in AITER's tables, or may mean something else."""
 KIND_COLUMNS = (
     *("dtype", "q_dtype_w", "out_dtype", "layout", "transa", "transb"),
-    *("bias", "d_operands", "fast_accumulation", "batch"),
+    *("bias", "d_operands", "fast_accumulation", "batch", *_MULTIPLES),
 )
 
+_BLAS_NAMES = {"dtype": "a_type", "out_dtype": "d_type", "bias": "bias_vector"}
+_BLAS_COLUMNS = (*hipblaslt.COLUMNS, *_BLAS_NAMES)
 _ROW_MAJOR = (
     "M, N and K are taken as named, and the transposes as those of row-major matrices; if the table is "
     "column-major, as BLAS is, exchange the headings of M and N, and of the two transposes"
@@ -30,56 +40,58 @@ def read_table(table: Table, tally: Tally) -> None:
     weight_at, name_at = (table.columns.index(c) if c in table.columns else None for c in ("weight", "name"))
     counts = "weight" not in table.document.head()[table.line - 1].lower()
     mark = cache(lambda: table_mark(table, "weight"))  # It takes a pass, and plain counts do not need it.
-    for line, row, sizes, kind in shaped_rows(table, tally.notes):
-        text = "1" if weight_at is None else row[weight_at]
+    document, repeats = without_repeats(table.document)
+    for line, row, sizes, kind in shaped_rows(replace(table, document=document), tally.notes):
+        text, times = "1" if weight_at is None else row[weight_at], repeats.get(line, 1)
         if text.isdecimal() and len(text) < 19:
             weight = float(text)
         else:
             if text.strip().lower() in cells.BLANKS:
-                tally.notes.count(origin, line, "without a count, given the weight 1")
+                tally.notes.count(origin, line, "without a count, given the weight 1", times)
             decimal_mark = mark()
             try:
                 weight = weight_of(text, decimal_mark, counts)
             except InputError as error:
                 raise table.document.error(line, error) from None
-        tally.add(
-            origin,
-            line,
-            sizes,
-            kind,
-            weight,
-            "" if name_at is None else cells.unguarded(row[name_at].strip()),
-        )
+        name = "" if name_at is None else cells.unguarded(row[name_at].strip())
+        tally.add(origin, line, sizes, kind, weight * times, name, times)
 
 
 def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Sizes, Kind]]:
     """Each row's line and cells, and the GEMM in it."""
-    blas = is_blas(table)
-    if blas:
-        notes.say(table.document.origin, "read as column-major, as BLAS is: its m is N here, and its n is M")
-    elif {"transa", "transb"} & set(table.columns) and "layout" not in table.columns:
-        notes.say(table.document.origin, _ROW_MAJOR)
+    blas = _is_blas(table.columns, table.document.origin, notes)
     m, n, k = map(table.columns.index, "nmk" if blas else "mnk")
-    names = [name for name in (hipblaslt.COLUMNS if blas else KIND_COLUMNS) if name in table.columns]
+    is_ours = {"config", "source_hash"} <= set(table.columns)  # Whose knobs may have any name.
+    meant = _BLAS_COLUMNS if blas else columns.PROBLEM if is_ours else KIND_COLUMNS
+    names = [name for name in table.columns if name in meant]
     options = itemgetter(*map(table.columns.index, names)) if names else lambda _: ()
 
     @cache
     def kind_for(texts: Any) -> Kind:
         given = _given(dict(zip(names, [texts] if len(names) == 1 else texts, strict=True)))
-        return hipblaslt.kind_in(given) if blas else kind_in(given)
+        return _blas_kind(given) if blas else kind_in(given)
 
     for line, row in table.rows(notes):
         try:
-            sizes = cells.size(row[m], "M"), cells.size(row[n], "N"), cells.size(row[k], "K")
+            sizes = cells.sizes(row[m], row[n], row[k])
             kind = kind_for(options(row))
         except InputError as error:
             raise table.document.error(line, error) from None
         yield line, row, sizes, kind
 
 
-def is_blas(table: Table) -> bool:
-    """As hipblaslt-bench prints it."""
-    return {"transa", "transb", "lda"} <= set(table.columns)
+def _is_blas(names: Collection[str], origin: str, notes: Notes) -> bool:
+    """As hipblaslt-bench prints it. Wherever there are transposes, a note says how they were taken."""
+    if blas := {"transa", "transb"} <= set(names) and ("lda" in names or "a_type" in names):
+        notes.say(origin, "read as column-major, as BLAS is: its m is N here, and its n is M")
+    elif {"transa", "transb"} & set(names) and "layout" not in names:
+        notes.say(origin, _ROW_MAJOR)
+    return blas
+
+
+def _blas_kind(given: Mapping[str, str]) -> Kind:
+    own = {theirs: given[ours] for ours, theirs in _BLAS_NAMES.items() if ours in given}
+    return hipblaslt.kind_in({**own, **given})
 
 
 def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
@@ -89,8 +101,9 @@ def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
         raise InputError("a field is there twice, in different spellings")
     if isinstance(listed := record.get("d_operands"), list | tuple):
         texts["d_operands"] = "+".join(map(str, listed))
-    m, n, k = (cells.size(texts.get(dim.lower(), ""), dim) for dim in "MNK")
-    kind, weight = kind_in(_given(texts)), weight_of(texts.get("weight", ""), ".")
+    blas = _is_blas(texts, origin, tally.notes)
+    m, n, k = cells.sizes(*(texts.get(dim, "") for dim in ("nmk" if blas else "mnk")))
+    kind, weight = (_blas_kind if blas else kind_in)(_given(texts)), weight_of(texts.get("weight", ""), ".")
     if kind.note:
         tally.notes.say(origin, f"{m}x{n}x{k} {kind.note}")
     tally.add(origin, 0, (m, n, k), Kind(kind.like), weight, texts.get("name", "").strip())
@@ -99,6 +112,9 @@ def add_record(record: Mapping[Any, Any], origin: str, tally: Tally) -> None:
 def kind_in(given: Mapping[str, str]) -> Kind:
     if cells.size(given.get("batch", "1"), "batch") != 1:
         return unusable(BATCHED)
+    for name, why in _MULTIPLES.items():
+        if re.fullmatch(r"[\d.,]+", given.get(name, "")) and cells.whole_number(given[name], name) > 1:
+            return unusable(f"{why}. If the column {name!r} means something else, rename it")
     layout = "rcr"
     if "transa" in given or "transb" in given:
         layout = "".join("rc"[cells.truth(given.get(name, "n"), name)] for name in ("transa", "transb")) + "r"

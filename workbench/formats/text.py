@@ -22,7 +22,8 @@ _MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_COMMENT = re.compile(rf"({_STRING})|//[^\n]*|/\*.*?(?:\*/|\Z)|```\w*|\u00a0", re.DOTALL)
+"""Also the fence and the spaces that copying from a web page adds."""
 _TRAILING_COMMA = re.compile(rf"({_STRING})|,(?=\s*+[\]}}])")
 
 
@@ -52,7 +53,7 @@ def as_utf8(data: bytes, origin: str) -> bytes:
     encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data[:2]:
         encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    if encoding is None:
+    if encoding is None and not data.isascii():
         try:
             deque(codecs.iterdecode(_pieces(data), "utf-8"), maxlen=0)
         except UnicodeDecodeError:
@@ -61,7 +62,7 @@ def as_utf8(data: bytes, origin: str) -> bytes:
         data = b"".join(map(str.encode, codecs.iterdecode(_pieces(data), encoding, "replace")))
     if b"\0" in data:
         raise InputError(f"{origin} is not a text file")
-    return data.replace(codecs.BOM_UTF8, b"")  # Files that were joined have a mark each.
+    return data if data.isascii() else data.replace(codecs.BOM_UTF8, b"")  # Joined files have a mark each.
 
 
 def _pieces(data: bytes) -> Iterator[bytes]:

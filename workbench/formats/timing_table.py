@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
+from workbench.families.registry import FAMILY_NAMES
 from workbench.formats import cells
 from workbench.formats.measurement import Measurement, Record, judged
 from workbench.formats.shape_table import KIND_COLUMNS
@@ -26,8 +27,10 @@ _NOT_KNOBS = {
     *KIND_COLUMNS,
     *UNITS_US,
     *("", "unnamed_0", "gfx", "cu_num", "kernel_name", "gflops", "tflop_s", "gb_s", "bw"),
-    *("hipblaslt_gflops", "hipblaslt_gb_s", "lda", "ldb", "ldc", "ldd", "verified"),
+    *("lda", "ldb", "ldc", "ldd", "verified"),
+    *("comment", "comments", "note", "notes", "remark", "remarks", "date", "timestamp"),
 }
+_UNNAMED = "imported"
 _MAYBE_KNOBS = ("config", "threads", "occupancy", "flags", "cache")
 """Our results use these names, but in another table they may be all that tells two kernels apart."""
 _STATUSES = {status.value: status for status in Status}
@@ -41,12 +44,17 @@ def time_column(names: list[str]) -> str | None:
 
 def measurement(record: Record, column: str) -> Measurement:
     kernel = record.text("kernel") or record.text("kernel_name")
-    family = record.text("family") or (BASELINE if kernel == BASELINE else "imported")
+    family = record.text("family") or (BASELINE if kernel.lower() == BASELINE else _UNNAMED)
+    if family.lower() in (*FAMILY_NAMES, BASELINE, _UNNAMED):  # A user's file keeps its own letter case.
+        family = family.lower()
+    note = ""
     if (knobs := _config(record)) is None:
         given = [name for name in record.texts if name not in _NOT_KNOBS and record.text(name)]
         knobs = {} if family == BASELINE else {name: record.knob(name) for name in given}
         if family != BASELINE:
             knobs |= {f"own_{name}": record.knob(name) for name in _MAYBE_KNOBS if record.text(name)}
+        if fractions := [name for name, value in knobs.items() if isinstance(value, float)]:
+            note = f"with a fraction in {fractions[0]}, taken as a knob; remove that column if it is a result"
         named = {"solution": kernel} if kernel and family != BASELINE else {}
         kernel = kernel or "_".join(f"{knob}={knobs[knob]}" for knob in sorted(knobs))
         knobs = named | knobs
@@ -59,6 +67,7 @@ def measurement(record: Record, column: str) -> Measurement:
         noise=None if noise is None else abs(noise),
         samples=record.count("samples"),
         figures=figures,
+        note=note,
     )
 
 

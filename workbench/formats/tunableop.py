@@ -9,8 +9,9 @@ from workbench.formats.document import Document
 from workbench.formats.kinds import BATCHED, EMPTY, Kind, blas_layout, kind_of, unusable
 from workbench.formats.measurement import Measurement, Setting, timed
 from workbench.formats.notes import Notes
+from workbench.formats.repeats import without_repeats
 from workbench.formats.table import split_rows
-from workbench.formats.tally import Sizes
+from workbench.formats.tally import NO_SIZES, Sizes, Tally
 from workbench.model.errors import InputError, one_line
 
 _FIRST_ROW = re.compile(r"""[\s,;"]*(?:Validator|\w+TunableOp_[\w:<>]+)"? *([,;\t|])""", re.IGNORECASE)
@@ -54,6 +55,13 @@ def entries(document: Document, notes: Notes, validators: dict[str, str]) -> Ite
         yield line, sizes, kind, row[2:]
 
 
+def read_calls(document: Document, tally: Tally) -> None:
+    document, repeats = without_repeats(document)
+    for line, sizes, kind, _ in entries(document, tally.notes, {}):
+        times = repeats.get(line, 1)
+        tally.add(document.origin, line, sizes, kind, times, "", times)
+
+
 def measurements(document: Document, notes: Notes) -> Iterator[Measurement]:
     validators: dict[str, str] = {}
     mark = cells.decimal_mark("".join(rest[1:2]) for *_, rest in entries(document, Notes(), {}))
@@ -84,12 +92,11 @@ def _gemm(operation: str, parameters: str) -> tuple[Sizes, Kind]:
     if (found := _PARAMETERS.fullmatch(parameters)) is None:
         if _OPERATION.fullmatch(operation):
             raise InputError(f"{one_line(parameters, 60)!r} is no GEMM's parameters, such as tn_4096_64_8192")
-        return (0, 0, 0), _kind(operation, "", None, None)
+        return NO_SIZES, _kind(operation, "", None, None)
     transposes, m, n, k, batch, options = found.groups()
     if "0" in (m, n, k):
-        return (0, 0, 0), unusable(EMPTY)
-    sizes = cells.size(n, "M"), cells.size(m, "N"), cells.size(k, "K")
-    return sizes, _kind(operation, transposes, batch, options)
+        return NO_SIZES, unusable(EMPTY)
+    return cells.sizes(n, m, k), _kind(operation, transposes, batch, options)
 
 
 @lru_cache(4096)
