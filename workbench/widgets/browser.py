@@ -17,10 +17,17 @@ def static(name: str) -> str:
 
 
 class PlotlyLibrary(anywidget.AnyWidget):
-    """One copy of plotly.js for all of a panel's plots, where each FigureWidget would carry its own 5 MB."""
+    """One copy of plotly.js for all of a page's plots, where each FigureWidget would carry its own 5 MB.
+
+    It is sent on request. As state it would outlast the seconds that anywidget gives a model to start, and
+    that JupyterLab gives the kernel to restore a reloaded page.
+    """
 
     _esm = static("library.js")
-    source = traitlets.Unicode(get_plotlyjs()).tag(sync=True)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.on_msg(lambda widget, message, buffers: self.send({}, [get_plotlyjs().encode()]))
 
 
 class Plot(anywidget.AnyWidget):

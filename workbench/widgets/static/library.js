@@ -1,12 +1,17 @@
-// Offers plotly.js to the plots. It is not loaded here: anywidget gives a model only two seconds to start.
+// Fetches plotly.js from the kernel, once a page, when the first plot wants it.
 export default {
   initialize({ model }) {
+    const source = new Promise((resolve) => model.on("msg:custom", (_, buffers) => resolve(buffers[0])));
     let loading;
-    globalThis.gemmWorkbenchLoadPlotly ??= () => {
-      const parts = ["const module = { exports: {} };\n", model.get("source"), "\nexport default module.exports;"];
-      loading ??= import(URL.createObjectURL(new Blob(parts, { type: "text/javascript" })));
-      return loading.then((module) => module.default);
-    };
+    // The newest panel answers, since an earlier one's kernel may be gone.
+    globalThis.gemmWorkbenchLoadPlotly = () => globalThis.gemmWorkbenchPlotly ?? (loading ??= load());
+
+    async function load() {
+      model.send({});
+      const parts = ["const module = { exports: {} };\n", await source, "\nexport default module.exports;"];
+      const module = await import(URL.createObjectURL(new Blob(parts, { type: "text/javascript" })));
+      return (globalThis.gemmWorkbenchPlotly = module.default);
+    }
   },
   render() {},
 };
