@@ -171,3 +171,10 @@ def test_bad_input_gets_one_line(sweep, write, refused):
         f"cpu cpu {variants} --db results.db": "takes no --db",
     }.items():
         assert message in refused(f"compare {line}")
+
+
+def test_two_recorded_runs_of_the_same_code_seldom_differ():
+    first, second = (workbench.open_results("recorded:h100-dense", run=run) for run in (1, 2))
+    shares = workbench.compare(first, second).df["verdict"].value_counts(normalize=True)
+    assert shares["slower"] + shares["faster"] < 0.01
+    assert shares["same"] > 0.5

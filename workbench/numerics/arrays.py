@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from workbench.numerics.operands import Array
@@ -58,7 +58,8 @@ class Arrays(ABC):
 class NumpyArrays(Arrays):
     def type(self, name: str) -> Any:
         long_name = _LONG_NAMES.get(name, name)
-        return np.dtype(getattr(ml_dtypes, long_name, long_name))
+        # Importing ml_dtypes can take a worker seconds, which fp32 need not pay.
+        return np.dtype(getattr(np if hasattr(np, long_name) else import_module("ml_dtypes"), long_name))
 
     def empty(self, shape: Sequence[int], name: str) -> Array:
         nbytes = int(np.prod(shape)) * self.type(name).itemsize

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from workbench.model.reading import BASELINE, FAILURES, Status
+from workbench.model.reading import BASELINE, FAILURES, Stage, Status
 from workbench.results import columns
 from workbench.results.winners import LEAST_MARGIN, uncertainty
 
@@ -21,9 +21,12 @@ COMPILE_THRESHOLD = 0.2
 
 _UNKNOWN_MARGIN = np.log(2)
 """Where no noise was measured, only a doubling is believed."""
+_SCREENING_MARGIN = 0.12
+"""On a GPU most screening readings repeat closely, but one in a hundred is this far off in another run."""
 _BUILDS_FOR_SCATTER = 5
 _TWO_SIGMA_PER_MAD = 2.97
 _PAIRED = ["kernel", "status", "reason", "latency_us", "margin", "compile_s", "compile_margin", "compiler"]
+_PAIRED += ["stage", "timing"]
 
 
 class Verdict(StrEnum):
@@ -81,6 +84,11 @@ def compare_cells(
     own = [cells[name].astype(float).fillna(_UNKNOWN_MARGIN) for name in ("old_margin", "margin")]
     drift = _drift(cells, shift, key) if control else 0
     margin = np.sqrt(own[0] ** 2 + own[1] ** 2 + (2 * drift) ** 2 + LEAST_MARGIN**2)
+    screened = [
+        (cells[f"{x}stage"] == Stage.SCREENING) & (cells[f"{x}timing"] == "graph") for x in ("old_", "")
+    ]
+    doubted = (screened[0] | screened[1]) & (shift.abs() > np.log1p(threshold))
+    margin = margin.mask(doubted, np.maximum(margin, _SCREENING_MARGIN))
     one_reading = (shift == 0) & (own[0] == own[1])
     margin = margin.mask(one_reading, 0).where(shift.notna())
 
