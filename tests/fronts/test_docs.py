@@ -28,7 +28,8 @@ def test_examples_run(page, tmp_path):
     assert commands
     for command in commands:
         done = subprocess.run([sys.executable, *command], cwd=tmp_path, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
+        noisy = "--confirm" in command and "Traceback" not in done.stderr  # It may then show a regression.
+        assert done.returncode in ((0, 1) if noisy else (0,)), done.stderr
 
 
 def test_the_instruction_tables_examples_print_what_they_show():

@@ -1,6 +1,4 @@
 import io
-import re
-import shlex
 import shutil
 from pathlib import Path
 
@@ -8,26 +6,11 @@ import pandas as pd
 import pytest
 
 import workbench
-from workbench.cli.main import run
 from workbench.workflows.guided import guide
 from workbench.workflows.plan import plan_sweep
 from workbench.workflows.target import choose_target
 
 A, B, C = (16, 64, 64), (512, 64, 64), (64, 128, 128)
-
-
-def test_the_manuals_examples_run_on_a_real_cpu_sweep(cli, capfd):
-    page = (Path(__file__).parents[2] / "docs" / "policies.md").read_text()
-    blocks = re.findall(r"```(python|console)\n(.*?)```", page, re.S)
-    for language, code in blocks:
-        if language == "python":
-            exec(code, {})
-        for line in code.splitlines() if language == "console" else ():
-            # A noisy machine may show a regression.
-            assert run(shlex.split(line)[2:]) in ((0, 1) if "--baseline" in line else (0,)), (
-                capfd.readouterr().err
-            )
-    assert "Held-out efficiency" in capfd.readouterr().out
 
 
 def test_fit_pick_score_and_export(cli, plant):

@@ -29,6 +29,7 @@ VERSION = 1
 
 _SELECTORS: dict[str, Any] = {"table": Table, "tree": Tree, "model": Model}
 _LINE = 110
+_MOST = 2**63
 
 
 def policy_text(policy: FittedPolicy) -> str:
@@ -89,7 +90,15 @@ def _version_1(data: Any, name: str) -> FittedPolicy:
         )
         for source in data["sources"]
     )
-    recipe = Recipe(**{key: fit[key] for key in Recipe.__dataclass_fields__})
+    recipe = Recipe(
+        kind=typed(fit["kind"], str),
+        max_kernels=None if fit["max_kernels"] is None else whole(fit["max_kernels"], most=_MOST),
+        max_leaves=whole(fit["max_leaves"], most=_MOST),
+        margin=fields.number(fit["margin"]),
+        baseline=typed(fit["baseline"], str),
+        vendor=typed(fit["vendor"], bool),
+        seed=whole(fit["seed"], 0, _MOST),
+    )
     shapes, validation = tuple(map(fields.shape, fit["shapes"])), Validation()
     if (held_out := data["held_out"]) is not None:
         picked = list(map(_named, held_out["kernels"]))

@@ -6,7 +6,7 @@ import numpy as np
 
 from workbench.policies.matrix import Array
 
-_BINS = 96
+_BINS = 64
 _PLAINER_BY = 1.02
 """Features come from plain to involved, and a later one has to gain this much more."""
 _NOTHING = 1e-9
@@ -36,10 +36,11 @@ class Splitter:
             return Plan(0, 0, 0)
 
         def worth(sums: Array) -> Array:
-            alike = np.square(sums[..., count:-1]).sum(axis=-1) / np.maximum(sums[..., -1], _NOTHING)
-            return _SOFT_SHARE * _SOFT_LOSS * alike - sums[..., :count].min(axis=-1)
+            merits = sums[count:-1]
+            alike = np.einsum("k...,k...->...", merits, merits) / np.maximum(sums[-1], _NOTHING)
+            return _SOFT_SHARE * _SOFT_LOSS * alike - sums[:count].min(axis=0)
 
-        below, total = self._below(rows, self._sums[rows]), self._sums[rows].sum(axis=0)
+        below, total = self._below(rows, self._sums[rows]), self._sums[rows].sum(axis=0)[:, None, None]
         return self._best(rows, worth(below) + worth(total - below) - worth(total))
 
     def for_subtrees(
@@ -49,18 +50,19 @@ class Splitter:
         if len(rows) < 2:
             return None
         now = extra[self.values[feature, rows] <= threshold].sum()
-        plan = self._best(rows, now - self._below(rows, extra[:, None])[..., 0])
+        plan = self._best(rows, now - self._below(rows, extra[:, None])[0])
         return (plan.feature, plan.threshold) if plan.gain > 0 else None
 
     def _below(self, rows: Array, amounts: Array) -> Array:
-        """Features by bins by columns: the sum over the rows in that bin and those before it."""
+        """Columns by features by bins: the sum over the rows in that bin and those before it."""
         from scipy.sparse import csc_array
 
         features = len(self._bins)
         places = (self._bins[:, rows].T + np.arange(features) * _BINS).ravel()
         starts = np.arange(len(rows) + 1) * features
         member = csc_array((np.ones(len(places)), places, starts), shape=(features * _BINS, len(rows)))
-        return (member @ amounts).reshape(features, _BINS, -1).cumsum(axis=1)
+        sums = (member @ amounts).reshape(features, _BINS, -1).cumsum(axis=1)
+        return np.ascontiguousarray(np.moveaxis(sums, -1, 0))  # Reducing over a short last axis is slow.
 
     def _best(self, rows: Array, gains: Array) -> Plan:
         bins, cuts = self._bins[:, rows], np.arange(_BINS)

@@ -1,6 +1,9 @@
 """Held-out picks: what the same fit picks for a shape when its whole (N, K) group is withheld."""
 
+import threading
 from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,11 +11,13 @@ import numpy as np
 from workbench.policies.budget import greedy_order
 from workbench.policies.candidate import Candidate, Shape, first_legal
 from workbench.policies.efficiency import Efficiency
-from workbench.policies.learner import Baseline, Learner, Recipe
+from workbench.policies.learner import Baseline, Learner, Recipe, Selector
 from workbench.policies.matrix import Array, Matrix
 
 FOLDS = 5
 
+_THREADS = 3
+"""More would only wait for the interpreter."""
 _BUDGETS = (1, 2, 4, 8, 16, 32)
 _TOP_KS = (1, 2, 4, 8, 16)
 
@@ -36,14 +41,41 @@ def folds(matrix: Matrix, seed: int) -> list[Array]:
     return [fold == number for number in range(min(FOLDS, count))] if count > 1 else []
 
 
-def validate(matrix: Matrix, recipe: Recipe, baseline: Baseline) -> Validation:
+def fit_and_validate(matrix: Matrix, recipe: Recipe, baseline: Baseline) -> tuple[Selector, Validation]:
+    from threadpoolctl import threadpool_limits
+
+    if recipe.kind != "table":
+        import sklearn.ensemble  # noqa: F401  # The limit reaches only the libraries that are loaded.
+    turn = threading.Lock()
+
+    def in_turn(shapes: Sequence[Shape]) -> Sequence[Candidate]:
+        with turn:  # The baseline may be a user's function.
+            return baseline(shapes)
+
+    def fit(part: Matrix) -> tuple[Learner, Selector]:
+        # One fit is too small to gain from OpenMP's threads, which spin and stall where cores are shared.
+        with threadpool_limits(1, "openmp"):
+            learner = Learner(part, recipe, in_turn)
+            return learner, learner.selector()
+
+    masks, pool = folds(matrix, recipe.seed), ThreadPoolExecutor(_THREADS)
+    try:
+        with threadpool_limits(1):
+            (_, selector), *others = pool.map(fit, [matrix, *(matrix.take(~mask) for mask in masks)])
+            return selector, _validation(matrix, recipe, zip(masks, others, strict=True))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _validation(
+    matrix: Matrix, recipe: Recipe, fits: Iterable[tuple[Array, tuple[Learner, Selector]]]
+) -> Validation:
     picks: dict[Shape, Candidate] = {}
     by_budget: dict[int, Array] = defaultdict(lambda: np.full(len(matrix.shapes), np.nan))
     by_top_k: dict[int, Array] = defaultdict(lambda: np.full(len(matrix.shapes), np.nan))
     own = len(matrix.kernels) - 1
-    for withheld in folds(matrix, recipe.seed):
-        learner, unseen = Learner(matrix.take(~withheld), recipe, baseline), matrix.take(withheld)
-        selector = learner.selector()
+    for withheld, (learner, selector) in fits:
+        unseen = matrix.take(withheld)
         picks |= {shape: first_legal(selector.rank(shape)[0], shape) for shape in unseen.shapes}
         order = greedy_order(learner.losses, _BUDGETS[-1])
         for budget in dict.fromkeys(min(budget, own) for budget in _BUDGETS):

@@ -14,12 +14,12 @@ from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
 from workbench.policies.candidate import Candidate, Shape
 from workbench.policies.fitted import FittedPolicy
-from workbench.policies.learner import KINDS, Baseline, Learner, Recipe
+from workbench.policies.learner import KINDS, Baseline, Recipe
 from workbench.policies.matrix import Matrix
 from workbench.policies.policy import Policy, choices, shape_of
 from workbench.policies.rules import RulePolicy
 from workbench.policies.selection import Readings, ResultSource, Run, single
-from workbench.policies.validation import validate
+from workbench.policies.validation import fit_and_validate
 from workbench.workflows.catalogue import Catalogue
 from workbench.workflows.evidence import Evidence, gather
 from workbench.workflows.notes import warn
@@ -64,8 +64,6 @@ def fit_policy(
         filters: To choose from a mixture: `device`, `cu_count`, `mode`, `dtype`, `out_dtype`, `layout`,
             `d_operands` or `fast_accumulation`.
     """
-    from threadpoolctl import threadpool_limits
-
     if kind not in KINDS:
         raise unknown("kind", kind, KINDS)
     if max_kernels is None and kind == "tree":
@@ -88,12 +86,7 @@ def fit_policy(
 
     budget = None if max_kernels is None else int(max_kernels)
     recipe = Recipe(kind, budget, int(max_leaves), float(margin), rival.name, bool(vendor), int(seed))
-    picks = picker(rival, evidence)
-    if kind != "table":
-        import sklearn.ensemble  # noqa: F401  # The limit reaches only the libraries that are loaded.
-    # These fits are too small to gain from threads, which spin and stall where cores are shared.
-    with threadpool_limits(1):
-        selector, validation = Learner(matrix, recipe, picks).selector(), validate(matrix, recipe, picks)
+    selector, validation = fit_and_validate(matrix, recipe, picker(rival, evidence))
     barred = evidence.selection.barred
     return FittedPolicy(kind, scope, selector, evidence.sources, recipe, matrix.shapes, validation, barred)
 
