@@ -23,6 +23,18 @@ _USED = [
     *["_x", "_y", "_value", "_mark", "kernel", "shape", "status", "reason", "stage", "flags"],
     *["tflops", "latency_us", "speedup", "noise"],
 ]
+_UNUSED = {
+    "config",
+    "compiler",
+    "source_hash",
+    "driver",
+    "name",
+    "timing",
+    "cache",
+    "instructions",
+    "threads",
+}
+_UNUSED |= {"error", "clock_mhz", "prepare_us", "baseline_us", "weight", "run", "last_run"}
 
 Cell = dict[str, Any]
 
@@ -39,7 +51,12 @@ def heatmap(
             or compile_s.
         filters: Column values to keep, as in `shape="4096x4096x4096"` or `pipeline=["pingpong"]`.
     """
-    rows = select_rows(data, filters, axes=[axis for axis in (x, y) if axis])
+    rows = data if isinstance(data, pd.DataFrame) else data.df
+    unused = _UNUSED  # Copying columns is most of a filter's time.
+    if value and {x, y} <= {*(knobs := knob_columns(rows)), *PROBLEM_AXES}:
+        figures = (name for name, metric in METRICS.items() if not metric.timed)
+        unused = unused | {*knobs, *figures} - {x, y, value, "shape"}
+    rows = select_rows(rows, filters, axes=[axis for axis in (x, y) if axis], unused=unused)
     rows = rows if rows.index.is_unique else rows.reset_index(drop=True)
     choices = default_axes(rows)
     for axis in (x, y):

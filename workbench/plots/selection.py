@@ -14,8 +14,10 @@ UNLIKE = ("device", "arch", "mode", "dtype", "layout", "d_operands")
 """Rows that differ in these do not belong in one maximum."""
 
 
-def select_rows(data: Any, filters: Mapping[str, Any], axes: Collection[str] = ()) -> pd.DataFrame:
-    """The rows that pass `filters`, with a `shape` column such as 16x7168x2048."""
+def select_rows(
+    data: Any, filters: Mapping[str, Any], axes: Collection[str] = (), unused: Collection[str] = ()
+) -> pd.DataFrame:
+    """The rows that pass `filters`, with a `shape` column such as 16x7168x2048, and without `unused`."""
     rows = with_shapes(data if isinstance(data, pd.DataFrame) else data.df)
     kept = np.ones(len(rows), bool)
     for column, wanted in filters.items():
@@ -28,6 +30,7 @@ def select_rows(data: Any, filters: Mapping[str, Any], axes: Collection[str] = (
         # The baseline has no knobs, and stays for comparison.
         knobless = column in ("family", "kernel") or rows[column].isna()
         kept &= matches | ((rows["family"] == BASELINE) & knobless).to_numpy(bool)
+    rows = rows.drop(columns=list(unused), errors="ignore")
     rows = rows if kept.all() else rows.take(np.flatnonzero(kept))
     for column in UNLIKE:
         if column not in axes and len(rows) and (rows[column] != rows[column].iloc[0]).any():

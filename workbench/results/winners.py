@@ -8,6 +8,8 @@ from workbench.model.reading import BASELINE, Stage, Status
 from workbench.results import columns
 
 _GROUP = [*columns.SETTING, *columns.PROBLEM]
+_DECIDING = [*_GROUP, "family", "status", "stage", "speedup", "latency_us", "noise", "samples"]
+_DECIDING += ["last_run", "time", "source_hash", "compiler"]
 _YARDSTICK_DTYPES = [name for name, kind in DATATYPES.items() if kind.yardstick]
 LEAST_MARGIN = 0.005
 """Two runs differ by about this much even when each one's samples agree closely."""
@@ -17,7 +19,8 @@ _MEDIAN_ERROR = 1.2533
 
 def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
     """One `ok` row for each problem that has one. The baseline stays unless it is beaten beyond the noise."""
-    ok = _current(cells)
+    cells = cells.reset_index(drop=True)
+    ok = _current(cells[_DECIDING])  # Sorting every column of a large store would take seconds.
     ok = ok[ok["status"] == Status.OK]
     # Screening only qualifies. Its readings count where a sweep was stopped before its final.
     # Finals from different runs compare by their speedups, which the machine's state moves less than times.
@@ -31,7 +34,7 @@ def winners(cells: pd.DataFrame, with_baseline: bool) -> pd.DataFrame:
         rival = own[_GROUP].merge(baselines, on=_GROUP, how="left").set_axis(own.index)
         too_close = (own["speedup"] <= 1 + noise_margin(own, rival)) & rival["latency_us"].notna()
         own = pd.concat([own[~too_close], baselines]).drop_duplicates(_GROUP)
-    return own.drop(columns="_screening").sort_index().reset_index(drop=True)
+    return cells.loc[own.index.sort_values()].reset_index(drop=True)
 
 
 def uncertainty(rows: pd.DataFrame) -> pd.Series:
