@@ -59,6 +59,12 @@ def test_a_notebook_that_goes_wrong_fails_and_still_gets_its_page(cli, sources, 
     assert ("A widget is left out" in html) == ("ipywidgets" in str(sources))
 
 
+@pytest.mark.timeout(120)
+def test_output_widgets_do_not_hang_the_run(cli):
+    notebook(*["import ipywidgets\ndisplay(box := ipywidgets.Output())\nwith box: print(1)"] * 50)
+    assert cli("report mine.ipynb -o page.html")[0] == 0
+
+
 def test_bad_input_that_only_the_notebook_finds_gets_one_line_and_a_page(refused):
     notebook("import workbench\nworkbench.Problem(0, 1, 1)")
     assert refused("report mine.ipynb -o page.html").startswith("error: M ")

@@ -51,6 +51,15 @@ class _ThisPython(AsyncKernelManager):
             env={"PLOTLY_RENDERER": "plotly_mimetype"},
         )
 
+    def client(self, **options: Any) -> Any:
+        """nbclient tells the kernel what an Output widget caught, on the socket where it awaits the cell's
+        reply. That can swallow the socket's wake-up, and hang. The report has no use for those messages.
+        """
+        client: Any = super().client(**options)
+        send = client.shell_channel.send
+        client.shell_channel.send = lambda message: message["msg_type"] == "comm_msg" or send(message)
+        return client
+
 
 def run_notebook(notebook: Any, name: str, parameters: Mapping[str, Any]) -> Run:
     started, stopped = time.monotonic(), None
