@@ -106,6 +106,8 @@ def test_triton_emits_an_instruction_of_the_table(name, dtype, tmp_path):
     figures = triton_compiler.compile_kernel(source, "scaled" if scaled else "dense", types, types, {}, arch)
 
     assembly = (tmp_path / "kernel.s").read_text()
+    # Later releases write PTX's alias for these scale vectors.
+    assembly = assembly.replace(".block32", ".scale_vec::2X" if dtype == "mxfp4" else ".scale_vec::1X")
     emitted = set(re.findall(r"\b(?:v_mfma|v_wmma|mma\.sync|wgmma\.mma_async|tcgen05\.mma)\S*", assembly))
     assert emitted
     assert emitted <= {found.mnemonic for found in matrix_instructions(arch, dtype)}

@@ -2,6 +2,7 @@ import io
 import json
 import subprocess
 import sys
+from importlib.util import find_spec
 
 import pandas as pd
 import pytest
@@ -150,4 +151,5 @@ def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, workbench; workbench.Problem; workbench.sweep; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "triton", "plotly", "ipywidgets"}.isdisjoint(loaded)
-    assert all(getattr(workbench, name) for name in workbench.__all__)
+    needing_torch = set() if find_spec("torch") else {"matmul", "add_to_inductor", "record_gemms"}
+    assert all(getattr(workbench, name) for name in set(workbench.__all__) - needing_torch)

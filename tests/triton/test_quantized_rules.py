@@ -7,6 +7,7 @@ from workbench.families.triton.family import TritonFamily
 from workbench.formats.sweep_file import load_space
 from workbench.model.architecture import architecture, architectures
 from workbench.model.problem import Problem
+from workbench.toolchains import triton_compiler
 
 FAMILY = TritonFamily()
 GPUS = [name for name in architectures() if name != "cpu"]
@@ -42,7 +43,8 @@ def one(arch, dtype, fast_accumulation=False, **knobs):
         ("gfx1250", "int8", {"tile_k": 32}, "accepted: at most 1024"),
     ],
 )
-def test_an_illegal_config_gets_its_reason(arch, dtype, knobs, reason):
+def test_an_illegal_config_gets_its_reason(arch, dtype, knobs, reason, monkeypatch):
+    monkeypatch.setattr(triton_compiler, "_installed_version", lambda: "3.6.0")  # No WMMA on gfx1250.
     assert reason in one(arch, dtype, **knobs)[1]
 
 
