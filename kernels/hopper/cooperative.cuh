@@ -10,16 +10,11 @@
 constexpr int kStepsPerChunk = 2;
 
 KERNEL gemm(const __grid_constant__ Params p) {
-  prefetch_maps(p);
-  Scheduler tiles(p);
-  const Tile first = tiles.tile();
-  open_ring(kConsumers);
-
-  if (const int consumer = warpgroup_index() - 1; consumer < 0) {
-    become_producer();
-    produce_all_tiles(p, tiles, first);
+  if (const int consumer = consumer_index(); consumer < 0) {
+    produce_all_tiles(p);
   } else {
-    become_consumer();
+    open_ring_as_consumer(kConsumers);
+    Scheduler tiles(p);
     const int first_row = consumer * kBands * 64;
     Epilogue epilogue(p, consumer);
     Cursor cursor;

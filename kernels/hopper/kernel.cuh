@@ -1,10 +1,25 @@
 // What all the pipelines share: the arguments, the launch shape and the map of shared memory.
 #pragma once
 
+// Divides a number below 2^31 in two instructions. A real division takes some 200 cycles.
+struct Divisor {
+  u32 value, multiplier, shift;
+
+  __device__ u32 quotient(u32 n) const { return u64(n) * multiplier >> shift; }
+};
+
+// The order in which patches are handed out: see scheduler.cuh.
+struct Raster {
+  u32 patches, along;
+  u32 whole_strips;  // The one after them, if any, is narrower.
+  Divisor per_strip, last_width;
+};
+
 // Filled in by launch.py. What the first load needs shares one line of the constant cache.
 struct Params {
   int rows, cols;  // Of the whole problem.
   int k_steps;     // Stages that K fills.
+  Raster raster;
   const char* weights;  // In place of x, once preshuffled.
   Output* out_elements;
   const float *x_scale, *y_scale;  // One for each row, and for each column.
@@ -17,6 +32,9 @@ constexpr bool kFused = kScaled || kBias || kRowBias || kResidual;
 
 constexpr int kWarpgroup = 128;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroup;
+
+// Negative in the producer's warpgroup.
+__device__ inline int consumer_index() { return warp_index() / 4 - 1; }
 
 // A cluster is kSplitK teams. A team's CTAs work on neighbouring tiles, and share their loads.
 constexpr int kTeam = kClusterRows * kClusterCols;
@@ -33,7 +51,8 @@ __device__ inline Shared full_barrier(int stage) { return shared_memory() + kBar
 __device__ inline Shared empty_barrier(int stage) { return full_barrier(kStages + stage); }
 __device__ inline Shared partials_barrier() { return full_barrier(2 * kStages); }
 
-// Named barriers, plus the consumer's index. Number 0 is __syncthreads()'s.
+// Named barriers. Each consumer adds its index to the last two.
+constexpr int kOpeningBarrier = 0;
 constexpr int kEpilogueBarrier = 1;
 constexpr int kTurnBarrier = kEpilogueBarrier + kConsumers;
 

@@ -2,13 +2,17 @@
 // already there when the consumers turn to it.
 #pragma once
 #include "ring.cuh"
-#include "scheduler.cuh"
 
-__device__ inline void produce_all_tiles(const Params& p, Scheduler tiles, Tile first) {
+__device__ inline void produce_all_tiles(const Params& p) {
+  Scheduler tiles(p);
+  Tile tile = open_ring_as_producer(p);
   if (Producer::is_this_thread()) {
     Producer producer;
-    producer.load(p, first, 0, p.k_steps);
-    for (tiles.advance(); tiles.has_tile(); tiles.advance()) producer.load(p, tiles.tile(), 0, p.k_steps);
+    do {
+      producer.load(p, tile, 0, p.k_steps);
+      tiles.advance();
+      tile = tiles.tile();
+    } while (tiles.has_tile());
     producer.close();
   }
 }

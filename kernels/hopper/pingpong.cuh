@@ -7,16 +7,11 @@
 #include "persistent.cuh"
 
 KERNEL gemm(const __grid_constant__ Params p) {
-  prefetch_maps(p);
-  Scheduler tiles(p);
-  const Tile first = tiles.tile();
-  open_ring(1);
-
-  if (const int consumer = warpgroup_index() - 1; consumer < 0) {
-    become_producer();
-    produce_all_tiles(p, tiles, first);
+  if (const int consumer = consumer_index(); consumer < 0) {
+    produce_all_tiles(p);
   } else {
-    become_consumer();
+    open_ring_as_consumer(1);
+    Scheduler tiles(p);
     Epilogue epilogue(p, consumer);
     Cursor cursor;
     if (consumer == 1) tiles.advance(), cursor.skip(p.k_steps);

@@ -7,7 +7,6 @@
 //   [row or row + 8][unit of the thread's scale block][thread] 16 bytes, then [thread][row or row + 8] scales
 #include "reduce.cuh"
 #include "ring.cuh"
-#include "scheduler.cuh"
 #include "wgmma.cuh"
 
 constexpr int kUnitsPerRow = kMxBits / 4;
@@ -85,17 +84,15 @@ __device__ inline void consume(Accumulators& acc, int consumer, int steps) {
 }
 
 KERNEL gemm(const __grid_constant__ Params p) {
-  prefetch_maps(p);
-  const Tile tile = Scheduler(p).tile();
-  const KRange range(p);
-  open_ring(kConsumers);
-
-  if (const int consumer = warpgroup_index() - 1; consumer < 0) {
-    become_producer();
+  if (const int consumer = consumer_index(); consumer < 0) {
+    const KRange range(p);
+    const Tile tile = open_ring_as_producer(p);
     if (Producer::is_this_thread()) produce(p, tile, range);
     stand_by_for_reduction();
   } else {
-    become_consumer();
+    open_ring_as_consumer(kConsumers);
+    const KRange range(p);
+    const Tile tile = Scheduler(p).tile();
     const Tile origin{tile.row + consumer * kBands * 64, tile.col};
     prefetch_fused(p, origin);
     Accumulators acc;

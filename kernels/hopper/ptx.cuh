@@ -19,13 +19,21 @@ __device__ inline Shared shared_memory() {
 }
 
 // Goes through a shuffle so that the compiler knows it to be the same across the warp.
-__device__ inline int warpgroup_index() { return __shfl_sync(~0u, threadIdx.x / 128, 0); }
+__device__ inline int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 // True in one lane of a converged warp, always the same one.
 __device__ inline bool elect_one() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
+}
+
+__device__ inline u32 trade_with_neighbour(u32 value) { return __shfl_xor_sync(~0u, value, 1); }
+
+// An 8x8 matrix of 16-bit elements, of which quad i holds row i.
+__device__ inline u32 transpose_matrix(u32 pair) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(pair));
+  return pair;
 }
 
 template <int kRegisters>
@@ -38,7 +46,7 @@ __device__ inline void grow_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
-// Between two kernels of one call, the second of which was launched to start early.
+// Between two kernels, the second of which was launched to start early.
 __device__ inline void let_next_kernel_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ inline void wait_for_kernel_ahead() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 

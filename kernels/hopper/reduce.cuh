@@ -4,6 +4,7 @@
 // workspace to reset, no second launch, and one rounding.
 #pragma once
 #include "fusion.cuh"
+#include "sectors.cuh"
 
 // This CTA's part of K, in stages.
 struct KRange {
@@ -38,40 +39,31 @@ __device__ inline void send_partials(Accumulators& acc, const Place& place) {
   }
 }
 
-// Straight from registers: a share is too small to repay staging.
-__device__ inline void store_group(const Params& p, const Sum* sums, Tile origin) {
-  u32 pairs[2];
-  finish_group(p, pairs, sums, origin);
-  const int col = origin.col + own_col();
+// A thread's sums for a group, from all the splits.
+__device__ inline const Sum* add_partials(Accumulators& acc, int group) {
+  Sum* sum = values_of(acc, group);
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = origin.row + own_row() + 8 * half;
-    const u32 pair = pairs[half];
-    if (row >= p.rows || col >= p.cols) continue;
-    if constexpr (kSwap) {
-      p.out_elements[u64(col) * p.rows + row] = pair;
-      if (col + 1 < p.cols) p.out_elements[u64(col + 1) * p.rows + row] = pair >> 16;
-    } else {
-      *reinterpret_cast<u32*>(&p.out_elements[u64(row) * p.cols + col]) = pair;
-    }
+  for (int from = 0; from < kSplitK; ++from) {
+    if (from == group / kShare) continue;
+    u32 partial[4];
+    load_shared(partial, landing(from, group));
+    for (int i = 0; i < 4; ++i) sum[i] += reinterpret_cast<const Sum&>(partial[i]);
   }
+  return sum;
 }
 
 __device__ inline void finish_share(const Params& p, Accumulators& acc, const Place& place, Tile origin) {
+  constexpr int kTogether = kSwap || kShare % 2 || kGroupsPerBand % 2 ? 1 : 2;
 #pragma unroll
   for (int owner = 0; owner < kSplitK; ++owner) {
     if (owner != place.split) continue;
 #pragma unroll
-    for (int group = owner * kShare; group < min(kGroups, (owner + 1) * kShare); ++group) {
-      Sum* sum = values_of(acc, group);
+    for (int group = owner * kShare; group < min(kGroups, (owner + 1) * kShare); group += kTogether) {
+      const Tile at{origin.row + group / kGroupsPerBand * 64, origin.col + group % kGroupsPerBand * 8};
+      u32 pairs[kTogether][2];
 #pragma unroll
-      for (int from = 0; from < kSplitK; ++from) {
-        if (from == owner) continue;
-        u32 partial[4];
-        load_shared(partial, landing(from, group));
-        for (int i = 0; i < 4; ++i) sum[i] += reinterpret_cast<const Sum&>(partial[i]);
-      }
-      store_group(p, sum, {origin.row + group / kGroupsPerBand * 64, origin.col + group % kGroupsPerBand * 8});
+      for (int i = 0; i < kTogether; ++i) finish_group(p, pairs[i], add_partials(acc, group + i), {at.row, at.col + 8 * i});
+      store_groups(p, pairs, at);
     }
   }
 }

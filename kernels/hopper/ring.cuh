@@ -4,7 +4,7 @@
 // when every warp that reads it has let go, in every CTA of the team, since a multicast overwrites the
 // stage in all of them.
 #pragma once
-#include "kernel.cuh"
+#include "scheduler.cuh"
 #include "wgmma.cuh"
 
 struct Cursor {
@@ -24,24 +24,37 @@ struct Cursor {
   }
 };
 
-// A kernel's first act: the descriptors come from DRAM, and the first load has to wait for them.
-__device__ inline void prefetch_maps(const Params& p) {
+// Nothing hides the time to a kernel's first load, so the two roles share the set-up, and meet here.
+__device__ inline void open_ring() {
+  __syncwarp();
+  if constexpr (kTeam > 1) cluster_sync(); else barrier_sync(kOpeningBarrier, kThreads);
+  if constexpr (kDependentLaunch) let_next_kernel_start(), wait_for_kernel_ahead();
+}
+
+// Gives the CTA's first tile. The descriptors come from DRAM, and the first load has to wait for them.
+__device__ inline Tile open_ring_as_producer(const Params& p) {
   if (threadIdx.x == 0) {
     if (!kPreshuffle) tma_prefetch_map(p.x);
     tma_prefetch_map(p.y);
   }
+  const Tile first = Scheduler(p).tile();
+  open_ring();
+  become_producer();
+  return first;
 }
 
-// Called by all threads. `readers` is how many of this CTA's warpgroups read each stage.
-__device__ inline void open_ring(int readers) {
-  if (const int stage = threadIdx.x - 32; 0 <= stage && stage < kStages) {
-    mbarrier_init(full_barrier(stage), 1);
-    mbarrier_init(empty_barrier(stage), readers * 4 * kTeam);
-    if (kSplitK > 1 && stage == 0) mbarrier_init(partials_barrier(), 1);
+// `readers` is how many of this CTA's warpgroups read each stage. An mbarrier's address has to be the same
+// across a warp, so lanes that took one each would only queue.
+__device__ inline void open_ring_as_consumer(int readers) {
+  if (const int warp = warp_index() - kWarpgroup / 32; warp < 2 && elect_one()) {
+#pragma unroll
+    for (int stage = 0; stage < kStages; ++stage)
+      mbarrier_init(full_barrier(warp * kStages + stage), warp ? readers * 4 * kTeam : 1);
+    if (kSplitK > 1 && warp) mbarrier_init(partials_barrier(), 1);
     mbarrier_publish_init();
   }
-  __syncthreads();
-  if constexpr (kTeam > 1) cluster_sync();
+  open_ring();
+  become_consumer();
 }
 
 // The one thread that issues every load.
@@ -49,9 +62,10 @@ struct Producer {
   Cursor cursor;
   Place place;
 
-  __device__ static bool is_this_thread() { return threadIdx.x < 32 && elect_one(); }
+  __device__ static bool is_this_thread() { return warp_index() == 0 && elect_one(); }
 
   __device__ void load(const Params& p, Tile tile, int first_step, int steps) {
+#pragma unroll 1
     for (int step = first_step; step < first_step + steps; ++step) {
       // A new barrier counts the phase before its first as complete, so the first lap does not wait.
       mbarrier_wait(empty_barrier(cursor.stage), cursor.phase ^ 1);

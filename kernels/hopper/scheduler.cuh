@@ -6,25 +6,21 @@
 #include "kernel.cuh"
 
 struct Scheduler {
-  u32 across, along;  // Patches.
+  const Raster& raster;
   u32 patch = blockIdx.x / kCluster;
 
-  __device__ explicit Scheduler(const Params& p) {
-    const u32 down = (p.rows - 1u) / (kRows * kClusterRows) + 1;
-    const u32 right = (p.cols - 1u) / (kCols * kClusterCols) + 1;
-    along = kRasterAlongRows ? down : right;
-    across = kRasterAlongRows ? right : down;
-  }
+  __device__ explicit Scheduler(const Params& p) : raster(p.raster) {}
 
-  __device__ bool has_tile() const { return patch < across * along; }
+  __device__ bool has_tile() const { return patch < raster.patches; }
   __device__ void advance() { patch += gridDim.x / kCluster; }
 
   __device__ Tile tile() const {
-    const u32 strip = patch / (kRasterWidth * along), within = patch % (kRasterWidth * along);
-    const u32 width = min(u32(kRasterWidth), across - strip * kRasterWidth);
-    const u32 i = strip * kRasterWidth + within % width;
+    const u32 strip = raster.per_strip.quotient(patch), within = patch - strip * raster.per_strip.value;
+    const bool whole = strip < raster.whole_strips;
+    const u32 depth = whole ? within / kRasterWidth : raster.last_width.quotient(within);
+    const u32 i = strip * kRasterWidth + within - depth * (whole ? kRasterWidth : raster.last_width.value);
     // Every other strip runs backwards, to begin with the lines that the last one left in L2.
-    const u32 j = strip % 2 ? along - 1 - within / width : within / width;
+    const u32 j = strip % 2 ? raster.along - 1 - depth : depth;
     const Place place;
     return {int((kRasterAlongRows ? j : i) * kClusterRows + place.row) * kRows,
             int((kRasterAlongRows ? i : j) * kClusterCols + place.col) * kCols};

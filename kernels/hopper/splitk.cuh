@@ -3,16 +3,11 @@
 // For shapes with too few tiles to fill the GPU. With kSplitK = 1 it is a plain kernel of one tile a CTA.
 #include "mma.cuh"
 #include "reduce.cuh"
-#include "scheduler.cuh"
 
 KERNEL gemm(const __grid_constant__ Params p) {
-  prefetch_maps(p);
-  const Tile tile = Scheduler(p).tile();
-  const KRange range(p);
-  open_ring(kConsumers);
-
-  if (const int consumer = warpgroup_index() - 1; consumer < 0) {
-    become_producer();
+  if (const int consumer = consumer_index(); consumer < 0) {
+    const KRange range(p);
+    const Tile tile = open_ring_as_producer(p);
     if (Producer::is_this_thread()) {
       Producer producer;
       producer.load(p, tile, range.first, range.steps);
@@ -20,7 +15,9 @@ KERNEL gemm(const __grid_constant__ Params p) {
     }
     stand_by_for_reduction();
   } else {
-    become_consumer();
+    open_ring_as_consumer(kConsumers);
+    const KRange range(p);
+    const Tile tile = Scheduler(p).tile();
     const int first_row = consumer * kBands * 64;
     const Tile origin{tile.row + first_row, tile.col};
     prefetch_fused(p, origin);

@@ -27,6 +27,10 @@ sys.addaudithook(refuse)
 """
 
 
+def _first_on_the_path(folder):
+    return {"PYTHONPATH": f"{folder}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
 class Rig:
     def __init__(self, folder, hidden):
         self.folder = folder
@@ -41,7 +45,7 @@ class Rig:
         )
         (folder / "bare").mkdir()
         (folder / "bare/sitecustomize.py").write_text("import sys; sys.modules['workbench'] = None")
-        self.without_workbench = {"PYTHONPATH": str(folder / "bare")}
+        self.without_workbench = _first_on_the_path(folder / "bare")
 
     def start(self):
         from distributed import Client
@@ -50,7 +54,10 @@ class Rig:
         self.scheduler = self._spawn(
             "scheduler", ["scheduler", "--port", "0", "--scheduler-file", contact], self.without_workbench
         )
-        self.wait_until(lambda: contact.exists() and contact.read_text().endswith("}"))
+        self.wait_until(
+            lambda: self.scheduler.poll() or (contact.exists() and contact.read_text().endswith("}"))
+        )
+        assert not self.scheduler.returncode, (self.folder / "scheduler.log").read_text()
         self.address = json.loads(contact.read_text())["address"]
         self.client = Client(self.address, set_as_default=False)
 
@@ -60,7 +67,7 @@ class Rig:
         own = {
             f"GEMM_WORKBENCH_{part}": str(home / part.lower()) for part in ("CACHE", "CONFIG", "LOCKS", "DB")
         }
-        own |= {"PYTHONPATH": f"{self.folder / 'site'}{os.pathsep}{os.environ['PYTHONPATH']}"}
+        own |= _first_on_the_path(self.folder / "site")
         own |= {"HOST": name, "TMPDIR": str(home)}
         options = ["--no-nanny", "--nthreads", "1", "--name", name, "--memory-limit", "0"]
         self.workers[name] = self._spawn(name, ["worker", self.address, *options], own | environment)

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import pairwise
 
 import pytest
 
@@ -28,6 +29,7 @@ SPACES = {
         PLAIN | {"tile_m": 128, "tile_n": 256, "split_k": 2} | MULTICAST,
         PLAIN | {"tile_m": [64, 192, 256], "tile_n": 72, "split_k": [3, 4]},
         SWAPPED | {"tile_m": [8, 48], "tile_n": [64, 128], "split_k": [1, 2, 8], "stages": 4},
+        SWAPPED | {"tile_m": 16, "tile_n": 64, "split_k": 2, "stages": 4, "dependent_launch": True},
     ],
 }
 RAGGED = [(1, 8, 8), (7, 264, 520), (129, 136, 72), (333, 1000, 1032), (2500, 3080, 200)]
@@ -76,6 +78,37 @@ def test_the_other_layouts(db):
         "crr": 3,
         "ccr": 3,
     }
+
+
+def test_a_dependent_launch_waits_for_the_kernel_that_makes_its_input():
+    import torch
+
+    from workbench.numerics.operands import Operands
+    from workbench.workflows.plan import plan_sweep
+    from workbench.workflows.target import choose_target
+
+    space = PLAIN | {
+        "pipeline": list(SPACES),
+        "tile_m": 64,
+        "tile_n": 64,
+        "stages": 2,
+        "dependent_launch": True,
+    }
+    plan = plan_sweep([(128, 512, 512)], space, choose_target("hopper", "sm_90", compile_only=True))
+    (problem,) = plan.problems
+    shift = torch.eye(512, device="cuda").roll(1, 0).bfloat16()
+    kernels = [kernel for kernel, illegal in plan.cells(problem) if kernel.family.name == "hopper"]
+    assert len(kernels) == 3
+    for kernel in kernels:
+        artifact = kernel.family.build(kernel.config, plan.target.arch, kernel.signature)
+        chain = torch.zeros(33, 128, 512, device="cuda", dtype=torch.bfloat16)
+        chain[0].normal_()
+        links = [kernel.family.bind(artifact, Operands(problem, a, shift, out)) for a, out in pairwise(chain)]
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for link in links:
+                link()
+        graph.replay()
+        assert torch.equal(chain[-1], chain[0].roll(32, 1))
 
 
 def test_memcheck_is_clean_for_each_pipeline(tool, write):

@@ -95,4 +95,4 @@ def test_a_moved_launch_gets_the_arguments_of_a_bound_one(dtype, knobs, launches
     moved.launch({name: tensor.data_ptr() for name, tensor in tensors.items()}, STREAM)
     assert calls == 1 + dtype.startswith("mx")
     assert seen[calls:] == seen[:calls]
-    assert struct.unpack_from("<3i4x2Q", seen[-1][3])[-1] == second.out.data_ptr()
+    assert struct.unpack_from("<3i9I2Q", seen[-1][3])[-1] == second.out.data_ptr()

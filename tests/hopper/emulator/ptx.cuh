@@ -20,6 +20,7 @@ using Output = unsigned short;
 using Shared = u32;
 using std::max, std::min;
 struct float2 { float x, y; };
+struct uint2 { u32 x, y; };
 struct uint4 { u32 x, y, z, w; };
 
 struct alignas(64) TensorMap {
@@ -57,13 +58,29 @@ inline Shared swizzled(Shared address) { return address ^ (address >> 7 & 7) << 
 
 inline Warp& warp() { return ctas[self->rank].warps[self->thread / 32]; }
 inline void __syncwarp() { arrive(warp().barrier, 32, true); }
-inline int warpgroup_index() { return threadIdx.x / 128; }
+inline int warp_index() { return threadIdx.x / 32; }
 inline bool elect_one() { return threadIdx.x % 32 == 0; }
 inline void barrier_sync(int id, int threads) { arrive(ctas[self->rank].named[id], threads, true); }
 inline void barrier_arrive(int id, int threads) { arrive(ctas[self->rank].named[id], threads, false); }
 extern int threads_per_cta;
-inline void __syncthreads() { barrier_sync(0, threads_per_cta); }
 inline void cluster_sync() { arrive(cluster_barrier, ctas.size() * threads_per_cta, true); }
+
+inline u32 from_lane(int lane, u32 own) {
+  warp().exchange[threadIdx.x % 32][0] = own;
+  __syncwarp();
+  const u32 theirs = warp().exchange[lane][0];
+  __syncwarp();
+  return theirs;
+}
+
+inline u32 trade_with_neighbour(u32 value) { return from_lane(threadIdx.x % 32 ^ 1, value); }
+
+inline u32 transpose_matrix(u32 pair) {
+  const int row = threadIdx.x % 32 / 4, col = threadIdx.x % 4 * 2;
+  const auto element = [&](int i, int j) { return from_lane(4 * i + j / 2, pair) >> j % 2 * 16 & 0xFFFF; };
+  const u32 low = element(col, row);
+  return low | element(col + 1, row) << 16;
+}
 
 inline void count(Shared address, int arrivals, int bytes) {
   require(owner(address).mbarriers.count(address), "an mbarrier was used before its init");

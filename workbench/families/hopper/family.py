@@ -40,6 +40,7 @@ _KNOBS = (
     Knob("epilogue", ("direct",), rules.EPILOGUES, "overlap stores a tile during the next one's main loop"),
     Knob("raster", ("n",), rules.RASTERS, "The axis along which tiles are handed out"),
     Knob("raster_width", (8,), (1, 2, 4, 8, 16), "Clusters across each strip of the raster"),
+    Knob("dependent_launch", (False,), (False, True), "Start while the kernel ahead is still ending"),
 )
 
 
@@ -94,6 +95,7 @@ class HopperFamily(Family):
         parts += [f"k{config['split_k']}"] if config["split_k"] > 1 else []
         parts += ["swap"] if config["swap_ab"] else []
         parts += [config["epilogue"]] if config["epilogue"] != "direct" else []
+        parts += ["dependent"] if config["dependent_launch"] else []
         return "_".join(parts)
 
     def compiler(self, arch: Architecture) -> str:

@@ -62,6 +62,7 @@ class Geometry:
     raster_along_rows: bool
     raster_width: int
     overlap_epilogue: bool
+    dependent_launch: bool
     promote: bool
     """Whether FP8 sums move to fp32 after each slice."""
     mx_bits: int
@@ -89,6 +90,7 @@ class Geometry:
             raster_along_rows=config["raster"] == row_axis,
             raster_width=config["raster_width"],
             overlap_epilogue=config["epilogue"] == "overlap",
+            dependent_launch=config["dependent_launch"],
             promote=kind.name == "fp8" and not signature.fast_accumulation,
             mx_bits=kind.bits if kind.scaling == "mx" else 0,
         )

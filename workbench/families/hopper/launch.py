@@ -11,11 +11,12 @@ from workbench.families.base import Artifact, Launch
 from workbench.families.hopper import conversion
 from workbench.families.hopper.driver import TENSOR_MAP_BYTES, Call, Function, load_function, tensor_map
 from workbench.families.hopper.geometry import BAND_ROWS, Geometry
+from workbench.families.hopper.raster import Raster
 from workbench.numerics.operands import Array, Operands
 
-_PARAMS = struct.Struct(f"<3i4x7Q56x{4 * TENSOR_MAP_BYTES}s")
+_PARAMS = struct.Struct(f"<3i9I7Q24x{4 * TENSOR_MAP_BYTES}s")
 """`Params` in kernel.cuh, whose tensor maps are aligned to 64 bytes."""
-POINTERS_OFFSET = 16
+POINTERS_OFFSET = 48
 MAPS_OFFSET = _PARAMS.size - 4 * TENSOR_MAP_BYTES
 _NO_MAP = bytes(TENSOR_MAP_BYTES)
 
@@ -84,10 +85,11 @@ def gemm_call(
     tensors = (weights, operands.out, x_scale, y_scale, x_bias, y_bias, extras.get("residual"))
     pointers = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
     k_steps = -(-problem.K // (g.slices * g.slice_k))
-    patches = -(-rows // (g.rows * g.cluster_rows)) * -(-cols // (g.cols * g.cluster_cols))
-    clusters = min(patches, function.resident_clusters) if g.persistent else patches
-    argument = _PARAMS.pack(rows, cols, k_steps, *pointers, b"".join(maps))
-    return Call(function, clusters * g.cluster_size, argument, early=weights is not None)
+    raster = Raster.of(g, rows, cols)
+    clusters = min(raster.patches, function.resident_clusters) if g.persistent else raster.patches
+    argument = _PARAMS.pack(rows, cols, k_steps, *raster.fields, *pointers, b"".join(maps))
+    early = g.dependent_launch or weights is not None
+    return Call(function, clusters * g.cluster_size, argument, early=early)
 
 
 @cache

@@ -47,6 +47,8 @@ def _objections(config: Config, signature: Signature) -> Iterator[str | None]:
             yield f"preshuffle needs tile_k in whole slabs of {SLAB_K}"
     elif config["pipeline"] != "splitk" and config["split_k"] > 1:
         yield "the persistent pipelines cannot split K; the splitk pipeline does"
+    if config["dependent_launch"] and signature.datatype.scaling == "mx":
+        yield "dependent_launch is for calls of one kernel, and MX takes a conversion pass first"
     if config["epilogue"] == "overlap" and config["pipeline"] != "cooperative":
         yield "only the cooperative pipeline has the overlap epilogue"
     if config["raster_width"] > _MAX_RASTER_WIDTH:
