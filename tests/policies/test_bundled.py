@@ -6,9 +6,10 @@ import pytest
 import workbench
 from workbench.families.registry import builtin_family, missing_toolchain
 from workbench.model.architecture import architecture
+from workbench.model.config import Config
 from workbench.model.paths import bundled
 from workbench.policies.bundled import bundled_policies
-from workbench.results.recordings import recordings
+from workbench.results.recordings import recording, recordings
 from workbench.workflows import benchmark
 
 DENSE = "recorded:h100-dense"
@@ -21,10 +22,10 @@ def test_recordings_are_small_and_labelled():
 
 
 def test_a_recording_cannot_be_written_to():
-    before = recordings()[DENSE].read_bytes()
+    before = recording(DENSE).read_bytes()
     with pytest.raises(workbench.InputError, match="read-only"):
         workbench.sweep("8x8x8", family="vendor", db=DENSE, progress=False)
-    assert recordings()[DENSE].read_bytes() == before
+    assert recording(DENSE).read_bytes() == before
     with pytest.raises(workbench.InputError, match=DENSE):
         workbench.open_results("recorded:h900")
 
@@ -67,3 +68,18 @@ def test_every_kernel_that_a_bundled_policy_names_still_builds(policy):
         built = build_if_legal(families[kernel.family], kernel.config, problem, arch)
         assert built is not None, kernel.name
         assert built.family.kernel_name(kernel.config, built.artifact.signature) == kernel.name
+
+
+def test_a_policy_from_before_a_knob_was_added_still_builds():
+    pytest.importorskip("torch", reason="torch is not installed")
+    from workbench.runtime.kernels import build_if_legal
+
+    policy, family = workbench.load_policy("bundled", arch="sm_90"), builtin_family("hopper")
+    if missing := missing_toolchain(family, arch := architecture("sm_90")):
+        pytest.skip(missing)
+    config = policy.selector.kernels[0].config
+    older = Config({knob: value for knob, value in config.items() if knob != "dependent_launch"})
+    assert (
+        build_if_legal(family, older, policy.scope.problem((4096, 4096, 4096)), arch).artifact.config
+        == config
+    )

@@ -20,6 +20,8 @@ class Machine:
         self.figures = lambda cell: {"compile_s": 1.0}
         self.noise = self.scatter = 0.001
         """Between a reading's samples, and between readings."""
+        self.lucky = lambda cell: 1
+        """A further factor, on one sample of each reading."""
         self.turns = []
         """For each engine, the cells of each of its jobs."""
         self._random = random.Random(0)
@@ -52,6 +54,7 @@ class Machine:
             return Reading(Status.COMPILED)
         level = factor * (1000 if cell.family == BASELINE else 100) * self._wobble(self.scatter)
         samples = tuple(level * self._wobble(self.noise) for _ in range(11 if stage is Stage.FINAL else 7))
+        samples = (samples[0] * self.lucky(cell), *samples[1:])
         return Reading(Status.OK, "", stage, samples, error=1e-7, timing="host")
 
     def _wobble(self, sigma):

@@ -63,6 +63,16 @@ def test_a_disturbance_of_the_sweep_or_also_of_a_round_does_not_fail(machine, pe
     assert performance().passed
 
 
+def test_a_kernel_that_still_reaches_its_old_speed_at_times_does_not_fail(machine, performance):
+    machine.factor, machine.lucky = on(48, 1.1), on(48, 1 / 1.1)
+    gate = performance()
+    assert gate.passed
+    assert "but within the noise: 2 cells" in str(gate)
+    machine.factor = on(48, 1.2)
+    machine.lucky = on(48, 1 / 1.05)
+    assert not performance().passed
+
+
 def test_a_machine_that_is_slower_as_a_whole_passes_and_says_what_it_could_not_see(machine, performance):
     machine.factor = lambda cell: 1.2
     gate = performance()

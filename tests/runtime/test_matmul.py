@@ -1,3 +1,4 @@
+import gc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -136,6 +137,17 @@ def test_it_compiles_whole_and_follows_the_policy_that_it_is_given(fallbacks, wr
         assert len(fallbacks) == by_pytorch
     compiled(a, b.requires_grad_(), ours).sum().backward()
     assert b.grad.shape == (12, 7)
+
+
+def test_it_compiles_after_a_server_has_frozen_the_heap():
+    policy, a, b = workbench.load_policy(one_tile, family="cpu"), torch.randn(5, 12), torch.randn(12, 7)
+    gc.freeze()
+    try:
+        layer = torch.compile(lambda: workbench.matmul(a, b, policy=policy), fullgraph=True, backend="eager")
+        torch.testing.assert_close(layer(), a @ b)
+        assert gc.get_freeze_count()
+    finally:
+        gc.unfreeze()
 
 
 def test_a_compiled_graph_takes_quantised_types(drawn):

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pandas as pd
 
 from workbench.engine.cells import Settings
@@ -12,6 +13,7 @@ from workbench.families.registry import builtin_family
 from workbench.model.reading import BASELINE, Status
 from workbench.results import columns
 from workbench.results.verdicts import CELL, pooled
+from workbench.results.winners import LEAST_MARGIN
 from workbench.workflows.alternation import ROUNDS, time_in_turn
 from workbench.workflows.comparison import counted
 
@@ -40,7 +42,7 @@ class Retimer:
                 )
             settings = replace(self.settings, seed=self.settings.seed + 1 + len(rounds))
             rounds.append(time_in_turn(chosen, lambda cell: families[cell["family"]], settings))
-            again = pooled(pd.concat(rounds, ignore_index=True))
+            again = _pooled_with_luck(pd.concat(rounds, ignore_index=True))
             cells = pd.concat([again, cells], ignore_index=True).drop_duplicates(CELL)
             todo = unsettled(again)
         return cells
@@ -51,3 +53,12 @@ class Retimer:
         own = working.merge(todo.loc[todo["family"] != BASELINE, CELL])
         controls = working[working["family"] == BASELINE].merge(own[columns.PROBLEM].drop_duplicates())
         return pd.concat([controls, own]).merge(self.swept)
+
+
+def _pooled_with_luck(readings: pd.DataFrame) -> pd.DataFrame:
+    """The margin reaches down to the fastest sample: some kernels have two speeds, and among thousands of
+    cells a few baselines caught the better one.
+    """
+    cells = pooled(readings.assign(fastest_us=readings.groupby(CELL)["fastest_us"].transform("min")))
+    luck = np.log(cells["latency_us"] / cells["fastest_us"]) + LEAST_MARGIN
+    return cells.assign(margin=np.maximum(cells["margin"], luck))

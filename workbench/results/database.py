@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from workbench.model.errors import InputError, StoreError
-from workbench.results.recordings import recordings
+from workbench.results.recordings import is_recording
 from workbench.results.schema import APPLICATION_ID, MIGRATIONS
 
 _BUSY_TIMEOUT_S = 120
@@ -19,7 +19,7 @@ _BUSY_TIMEOUT_S = 120
 class Database:
     def __init__(self, path: Path, create: bool) -> None:
         self.path = path
-        if create and path in recordings().values():
+        if create and is_recording(path):
             raise InputError(f"the recording {path.stem} is read-only: import it into a store of your own")
         try:
             if path.is_dir():

@@ -1,18 +1,35 @@
 """The measurements that come with the workbench. Their names stand wherever a store's path does."""
 
+import hashlib
+import lzma
 from pathlib import Path
 
 from workbench.model.errors import unknown
 from workbench.model.paths import bundled
+from workbench.toolchains.cache import Figures, cached_build
 
 PREFIX = "recorded:"
+_SUFFIX = ".db.xz"
 
 
 def recordings() -> dict[str, Path]:
-    return {PREFIX + path.stem: path for path in sorted(bundled("data", "recordings").glob("*.db"))}
+    """Each one's compressed store."""
+    paths = sorted(bundled("data", "recordings").glob(f"*{_SUFFIX}"))
+    return {PREFIX + path.name.removesuffix(_SUFFIX): path for path in paths}
 
 
 def recording(name: str) -> Path:
+    """The store, unpacked into the cache."""
     if name not in (known := recordings()):
         raise unknown("recording", name, known)
-    return known[name]
+    packed, file = known[name].read_bytes(), known[name].stem
+
+    def unpack(folder: Path) -> Figures:
+        (folder / file).write_bytes(lzma.decompress(packed))
+        return {}
+
+    return cached_build("recording", [file, hashlib.sha256(packed).hexdigest()], unpack)[0] / file
+
+
+def is_recording(path: Path) -> bool:
+    return (name := PREFIX + path.stem) in recordings() and path == recording(name)

@@ -66,7 +66,10 @@ def build_if_legal(family: Family, config: Config, problem: Problem, arch: Archi
     signature = family.signature(problem)
     if datatype_violation(problem) or family.reject_signature(arch, signature):
         return None
-    if not config.keys() >= {knob.name for knob in family.knobs(arch, signature.dtype) if knob.closed}:
+    knobs = [knob for knob in family.knobs(arch, signature.dtype) if knob.closed]
+    # A knob that is newer than the policy takes the one value that a sweep would give it.
+    config = Config({knob.name: knob.default[0] for knob in knobs if len(knob.default) == 1} | dict(config))
+    if not config.keys() >= {knob.name for knob in knobs}:
         warn_once(f"{family.name} has other knobs on {arch.name} than {config.key}, so PyTorch does its part")
         return None
     if family.reject(config, arch, signature) or any(

@@ -1,6 +1,7 @@
 """A policy's kernel in place of `torch.mm`."""
 
 import gc
+from collections.abc import Iterator
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -80,10 +81,19 @@ def _constant(source: Any) -> Any:
 def _object(constant: Any) -> Any:
     if not isinstance(constant, int):
         return constant
-    for found in chain(*_compiled_with, gc.get_objects()):
+    for found in chain(*_compiled_with, _every_object()):
         if id(found) == constant:
             return found
     raise InputError("under torch.compile, policy and family must be made outside the compiled function")
+
+
+def _every_object() -> Iterator[Any]:
+    yield from gc.get_objects()
+    if gc.get_freeze_count():  # Servers freeze the heap once they have started, which hides it.
+        gc.unfreeze()
+        hidden = gc.get_objects()
+        gc.freeze()
+        yield from hidden
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

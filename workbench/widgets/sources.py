@@ -12,7 +12,7 @@ import pandas as pd
 from workbench.model.reading import BASELINE, Status
 from workbench.plots.selection import UNLIKE, groups, with_shapes
 from workbench.results.frames import list_runs
-from workbench.results.recordings import recordings
+from workbench.results.recordings import PREFIX, recording, recordings
 from workbench.results.results import Results, store_path
 from workbench.results.winners import winners
 from workbench.widgets.code import call
@@ -65,9 +65,10 @@ def list_sources(store: Path) -> list[tuple[str, Source]]:
 
 
 def _recorded_sources() -> list[tuple[str, Source]]:
-    last = {name: list_runs(path).iloc[-1] for name, path in recordings().items()}
+    last = {name: list_runs(recording(name)).iloc[-1] for name in recordings()}
     return [
-        (f"Recorded: {run['device']}, {run['started']:%Y-%m-%d}", Source(name)) for name, run in last.items()
+        (f"Recorded: {name.removeprefix(PREFIX)}, {run['started']:%Y-%m-%d}", Source(name))
+        for name, run in last.items()
     ]
 
 

@@ -58,8 +58,10 @@ def time_in_turn(
                     **{"status": str(reading.status), "reason": reading.reason, "stage": str(reading.stage)},
                     **{"latency_us": reading.latency_us, "noise": reading.noise, "timing": reading.timing},
                     **{"samples": len(reading.samples_us), "compile_s": compile_s[build]},
+                    "fastest_us": min(reading.samples_us, default=None),
                 }
-    return pd.DataFrame(records).astype(dict.fromkeys(["latency_us", "noise", "compile_s"], float))
+    figures = ["latency_us", "fastest_us", "noise", "compile_s"]
+    return pd.DataFrame(records).astype(dict.fromkeys(figures, float))
 
 
 def _kernel(family: Family, config: str, problem: Problem, settings: Settings) -> Kernel:

@@ -1,5 +1,6 @@
 """The figures that the benchmark notebooks report, and their record in `vs_vendor.csv`."""
 
+import lzma
 import os
 import sqlite3
 from contextlib import closing
@@ -34,12 +35,13 @@ def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -
 
 
 def keep_recording(db: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
-    """Copies a store, with its runs labelled as recorded, to come with the workbench."""
-    Path(path).unlink(missing_ok=True)
-    with closing(sqlite3.connect(db)) as source:
-        source.execute("VACUUM INTO ?", [os.fspath(path)])
-    with closing(sqlite3.connect(path)) as copy, copy:
-        copy.execute("UPDATE runs SET origin = 'recorded' WHERE origin = 'measured'")
+    """Compresses a store, with its runs labelled as recorded, to come with the workbench as NAME.db.xz."""
+    with closing(sqlite3.connect(db)) as source, closing(sqlite3.connect(":memory:")) as copy:
+        source.backup(copy)
+        with copy:
+            copy.execute("UPDATE runs SET origin = 'recorded' WHERE origin = 'measured'")
+        copy.execute("VACUUM")
+        Path(path).write_bytes(lzma.compress(copy.serialize()))
 
 
 def quantised_speedups(results: Results) -> pd.DataFrame:
