@@ -252,3 +252,8 @@ def test_a_file_above_the_limit_is_refused_packed_or_not(tmp_path, monkeypatch):
         archive.writestr("sheet.xml", " " * 20_000)
     with pytest.raises(InputError, match="unpacked, is too large"):
         load_problems(tmp_path / "packed")
+
+
+def test_precision_is_the_datatype_where_it_names_one_and_no_other_column_does():
+    tables = ("precision\n8,8,8,FP8", "precision\n8,8,8,ieee", "precision,dtype\n8,8,8,fp32,bf16")
+    assert [load_problems(f"M,N,K,{table}")[0].dtype for table in tables] == ["fp8", None, "bf16"]

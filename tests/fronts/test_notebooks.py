@@ -1,4 +1,5 @@
 import json
+import lzma
 
 import nbformat
 import pandas as pd
@@ -26,14 +27,25 @@ def execute(tmp_path):
 
 
 def test_the_benchmark_notebook_records_a_row_a_shape(execute, tmp_path):
-    space = {"tile_m": 48, "tile_n": 64, "micro_n": 16}
-    shapes = "64x64x64,32x96x64"
-    assert "cells_per_s" in execute(
-        "benchmarks/vs_vendor.ipynb", family="cpu", space=space, problems=shapes, record_in="r.csv"
-    )
+    knobs = {"tile_m": 48, "tile_n": 64, "tile_k": 128, "micro_m": 6, "micro_n": 16}
+    options = {"problems": "64x64x64,32x96x64", "record_in": "r.csv", "keep_as": "kept.db.xz"}
+    assert "cells_per_s" in execute("benchmarks/vs_vendor.ipynb", family="cpu", knobs=knobs, **options)
+    (tmp_path / "kept.db").write_bytes(lzma.decompress((tmp_path / "kept.db.xz").read_bytes()))
+    assert workbench.open_results(tmp_path / "kept.db").runs["origin"].tolist() == ["recorded"] * 2
     rows = pd.read_csv(tmp_path / "r.csv")
     assert ",".join(rows) == "device,dtype,layout,mode,pick,M,N,K,kernel,latency_us,baseline,baseline_us"
     assert rows["M"].tolist() == [32, 64]
+    assert rows["kernel"].str.endswith("_48x64x128_6x16").all()
+
+
+def test_the_autotuner_times_the_same_cells_as_the_sweep(execute):
+    pytest.importorskip("triton", reason="triton is not installed")
+    space = {"pipeline": "pack_ab", "tile_m": [6, 48], "tile_n": 64, "micro_n": 16}
+    options = {"family": "cpu", "space": space, "problems": "64x64x64,32x96x64,96x96x64", "sample": 2}
+    printed = execute("benchmarks/vs_autotune.ipynb", **options)
+    assert "sweep: 6 cells" in printed
+    assert "triton.autotune: 4 cells" in printed
+    assert "0 missing" in printed
 
 
 def test_the_architecture_tutorial_explores_gfx950_without_one(execute):

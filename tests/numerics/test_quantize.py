@@ -134,3 +134,15 @@ def test_the_reference_adds_each_d_operand_along_its_axis():
 def test_bad_input(x, dtype, message):
     with pytest.raises(InputError, match=message):
         quantize(x, dtype)
+
+
+def test_a_layers_own_weight_can_be_quantised_and_multiplied():
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+    layer = torch.nn.Linear(64, 8, dtype=torch.bfloat16)
+    weight, bias = (x.detach().float().numpy() for x in (layer.weight, layer.bias))
+    assert (quantize(layer.weight, "int8").values == quantize(weight, "int8").values).all()
+    assert (
+        reference(layer.weight, layer.weight, bias=layer.bias) == reference(weight, weight, bias=bias)
+    ).all()
+    with pytest.raises(InputError, match="x is no array of numbers"):
+        quantize("weights.pt", "int8")

@@ -4,15 +4,19 @@ import pandas as pd
 import pytest
 
 import workbench
+from workbench.cli.main import run
 from workbench.families.registry import builtin_family, missing_toolchain
 from workbench.model.architecture import architecture
 from workbench.model.config import Config
 from workbench.model.paths import bundled
 from workbench.policies.bundled import bundled_policies
+from workbench.policies.candidate import VENDOR
+from workbench.results import columns
 from workbench.results.recordings import recording, recordings
 from workbench.workflows import benchmark
 
-DENSE = "recorded:h100-dense"
+DENSE, LAYERS = "recorded:h100-dense", "recorded:h100-layers"
+FIGURES = bundled("docs", "figures.md").read_text()
 
 
 def test_recordings_are_small_and_labelled():
@@ -30,12 +34,16 @@ def test_a_recording_cannot_be_written_to():
         workbench.open_results("recorded:h900")
 
 
-def test_the_published_rows_are_the_recordings(tmp_path):
-    results = workbench.open_results(DENSE, run=1)
+@pytest.mark.parametrize("name", ["dense", "rrr", "quantized"])
+def test_the_published_rows_and_figures_are_the_recordings(name, tmp_path):
+    results = workbench.open_results(f"recorded:h100-{name}", run=1)
     benchmark.record(results, tmp_path / "rows.csv")
     published = pd.read_csv(bundled("data", "benchmarks", "vs_vendor.csv"))
-    assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(workbench.load_problems("dense"))
-    assert f"{results.speedup:.3f}x" in bundled("docs", "figures.md").read_text()
+    assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(
+        results.df.groupby(columns.PROBLEM)
+    )
+    means = benchmark.quantised_speedups(results)["mean"]
+    assert all(f"{mean:.3f}x" in FIGURES for mean in means.xs("all", level="range"))
 
 
 def test_the_unseen_suite_shares_no_layer_with_the_others():
@@ -48,10 +56,33 @@ def test_the_unseen_suite_shares_no_layer_with_the_others():
 
 def test_rescoring_the_bundled_policy_gives_the_figure_in_its_file():
     policy = workbench.load_policy("bundled", arch="sm_90")
-    scores = workbench.score_policies(policy, DENSE, run=1).summary.iloc[0]
+    scores = workbench.score_policies(policy, LAYERS).summary.iloc[0]
     assert scores["efficiency"] == pytest.approx(policy.held_out.mean, abs=1e-4)
     assert scores["missing"] == 0
     assert scores["held_out_speedup"] > 1
+    assert policy.held_out.shapes >= 300
+    assert f"| {policy.held_out.mean:.1%} | {policy.held_out.p10:.1%} |" in FIGURES
+
+
+def test_a_tree_fitted_on_the_recording_holds_up_on_unseen_layers():
+    tree = workbench.fit_policy(LAYERS, "tree")
+    assert len(tree.selector.leaves) <= 64
+    assert len(set(tree.selector.kernels) - {VENDOR}) <= 16
+    assert tree.held_out.mean >= 0.96
+
+
+def test_bundled_means_the_one_for_the_problem_and_each_has_a_name():
+    assert workbench.load_policy("bundled").name == "h100-bf16"
+    assert workbench.load_policy("bundled", dtype="fp8").scope.d_operands == ("bias",)
+    assert workbench.load_policy("bundled:h100-bf16-rrr").scope.layout == "rrr"
+    scores = workbench.score_policies("bundled", "recorded:h100-quantized", dtype="mxfp4")
+    assert scores.summary["missing"].tolist() == [0]
+    options = {"family": "hopper", "arch": "sm_90", "layout": "rrr", "compile_only": True, "progress": False}
+    guided = workbench.sweep("200x4096x4096", top_k=1, policy="bundled", **options)
+    assert guided.df["status"].tolist() == ["compiled"]
+    for name, dtype in (("bundled:h100-fp4", None), ("bundled", "fp32")):
+        with pytest.raises(workbench.InputError, match="bundled:h100-mxfp4"):
+            workbench.load_policy(name, dtype=dtype)
 
 
 @pytest.mark.parametrize("policy", bundled_policies(), ids=lambda policy: policy.name)
@@ -83,3 +114,32 @@ def test_a_policy_from_before_a_knob_was_added_still_builds():
         build_if_legal(family, older, policy.scope.problem((4096, 4096, 4096)), arch).artifact.config
         == config
     )
+
+
+@pytest.mark.parametrize("policy", bundled_policies(), ids=lambda policy: policy.name)
+def test_bare_sizes_are_of_the_policys_own_kind_and_an_export_agrees(policy, tmp_path):
+    (path,) = policy.export(tmp_path / "picks.csv", problems="quantized")
+    exported = pd.read_csv(path)
+    assert exported["kernel"].tolist() == policy.picks("quantized")["kernel"].tolist()
+    assert policy.pick(16, 6144, 4096).kernel == exported.at[1, "kernel"] != "vendor"
+
+    other = workbench.Problem(16, 6144, 4096, policy.scope.dtype, "ccr")
+    assert policy.pick(other).kernel == "vendor"
+    with pytest.raises(workbench.InputError, match="ccr, and the policy covers"):
+        policy.export(tmp_path / "other.csv", problems=[other])
+
+
+def test_a_recordings_name_serves_in_commands_imports_and_plots(db, tmp_path, capsys):
+    name = "recorded:h100-quantized"
+    run(["results", "--db", name, "-o", str(tmp_path / "rows.csv")])
+    run(["import", name, "--db", str(db)])
+    rows = pd.read_csv(tmp_path / "rows.csv")
+    assert len(rows) == len(workbench.open_results(db).df) > 5000
+    run(["score", "bundled", "--db", name, "--dtype", "mxfp8"])
+    assert "0 missing" in (printed := capsys.readouterr().out)
+    assert "unknown" not in printed
+
+    by_name, read_back = (workbench.plots.heatmap(data, dtype="mxfp4", M=16) for data in (name, rows))
+    assert by_name.data[1].text == read_back.data[1].text
+    with pytest.raises(workbench.InputError, match="no column dtype"):
+        workbench.plots.speedups(rows[["M", "N", "K", "latency_us"]])

@@ -69,6 +69,11 @@ def test_falling_back_to_a_yardstick_earns_no_speedup(plant):
     assert scores.summary[["speedup", "efficiency"]].isna().all(axis=None)
 
 
+def test_a_yardstick_serves_as_the_baseline(plant):
+    scores = workbench.score_policies(old, plant({A: {"old": 4, "vendor": 1}}, dtype="mxfp4"))
+    assert scores.summary[["speedup", "missing", "regressions"]].to_numpy().tolist() == [[0.25, 0, 1]]
+
+
 def test_markdown_has_a_column_for_each_datatype_and_the_setting(store, plant):
     plant({A: {"new": 4, "old": 10, "vendor": 9}}, dtype="fp16")
     with pytest.raises(workbench.InputError, match="mixture"):

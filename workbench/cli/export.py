@@ -12,7 +12,9 @@ def export(
     output: Annotated[
         Path, Option("--output", "-o", help="A file; for vllm and sglang a folder.", show_default=False)
     ],
-    format: Annotated[str, Option(help="json, csv, python, cpp, vllm or sglang.")] = "json",
+    format: Annotated[
+        str | None, Option(help="json, csv, python, cpp, vllm or sglang. Default: by the file's ending.")
+    ] = None,
     problems: Annotated[list[str] | None, Option(help="Write a table over these shapes. Can repeat.")] = None,
     db: Annotated[Path | None, Option(help="For vllm and sglang: results to score their lookup on.")] = None,
     force: shared.Force = False,

@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from workbench.model.errors import InputError, one_line
 
-POLICY_HELP = "A policy file, a vLLM config, file.py:function, vendor, or a tile rule such as gfx1151."
+POLICY_HELP = "A policy file, a vLLM config, file.py:function, vendor, bundled, or a tile rule: gfx1151."
 
 Policy = Annotated[str, Argument(metavar="POLICY", help=POLICY_HELP, show_default=False)]
 Db = Annotated[Path | None, Option(help="The result store. Default: your own; see doctor.")]

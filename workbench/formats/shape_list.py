@@ -25,7 +25,8 @@ def read_typed(document: Document, tally: Tally) -> None:
             try:
                 if (shape := TYPED.fullmatch(word)) is None:
                     raise InputError(
-                        f"{one_line(word, 40)!r} is no shape; accepted: MxNxK, a table of M, N and K, "
+                        f"{one_line(word, 40)!r} is no shape; accepted: MxNxK, "
+                        "a table with columns named M, N and K, "
                         "a log of AITER, hipBLASLt or TunableOp, or a model's config.json"
                     )
                 sizes = cells.sizes(*shape.groups())

@@ -9,11 +9,12 @@ from operator import itemgetter
 from typing import Any
 
 from workbench.formats import cells, hipblaslt
-from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, unusable
+from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, type_name, unusable
 from workbench.formats.notes import Notes
 from workbench.formats.repeats import without_repeats
 from workbench.formats.table import Table
 from workbench.formats.tally import Sizes, Tally
+from workbench.model.datatypes import DATATYPES
 from workbench.model.errors import InputError, one_line
 from workbench.results import columns
 
@@ -62,7 +63,7 @@ def shaped_rows(table: Table, notes: Notes) -> Iterator[tuple[int, list[str], Si
     blas = _is_blas(table.columns, table.document.origin, notes)
     m, n, k = map(table.columns.index, "nmk" if blas else "mnk")
     is_ours = {"config", "source_hash"} <= set(table.columns)  # Whose knobs may have any name.
-    meant = _BLAS_COLUMNS if blas else columns.PROBLEM if is_ours else KIND_COLUMNS
+    meant = _BLAS_COLUMNS if blas else columns.PROBLEM if is_ours else (*KIND_COLUMNS, "precision")
     names = [name for name in table.columns if name in meant]
     options = itemgetter(*map(table.columns.index, names)) if names else lambda _: ()
 
@@ -121,8 +122,9 @@ def kind_in(given: Mapping[str, str]) -> Kind:
     bias, fast = (cells.truth(given.get(name, "false"), name) for name in ("bias", "fast_accumulation"))
     d_operands = [name.strip().lower() for name in given.get("d_operands", "").split("+") if name.strip()]
     quantized = given.get("q_dtype_w")  # Beside it, AITER's dtype is that of the output.
+    precision = type_name(given.get("precision", ""))  # Beside a dtype, or as Triton's "ieee", it is a knob.
     return kind_of(
-        [quantized or given.get("dtype")],
+        [quantized or given.get("dtype") or (precision if precision in DATATYPES else None)],
         given.get("out_dtype", given.get("dtype") if quantized else None),
         given.get("layout", layout),
         d_operands + ["bias"] * bias,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from workbench.model.errors import InputError
-from workbench.numerics.quantize import Quantized
+from workbench.numerics.quantize import Quantized, as_float64
 
 
 def reference(a: Any, b: Any, *, bias: Any = None, row_bias: Any = None, residual: Any = None) -> Any:
@@ -13,7 +13,10 @@ def reference(a: Any, b: Any, *, bias: Any = None, row_bias: Any = None, residua
 
     `a` and `b` are arrays, or what `quantize` gives.
     """
-    a, b = (x.dequantize() if isinstance(x, Quantized) else np.asarray(x, np.float64) for x in (a, b))
+    a, b = (
+        x.dequantize() if isinstance(x, Quantized) else as_float64(x, name)
+        for name, x in (("a", a), ("b", b))
+    )
     if a.ndim != 2 or b.ndim != 2 or a.shape[1] != b.shape[1]:
         raise InputError(f"a must be [M,K] and b [N,K], not {list(a.shape)} and {list(b.shape)}")
     out = a @ b.T
@@ -26,5 +29,5 @@ def reference(a: Any, b: Any, *, bias: Any = None, row_bias: Any = None, residua
         if term is not None:
             if np.shape(term) != shape:
                 raise InputError(f"{name} must have the shape {list(shape)}, not {list(np.shape(term))}")
-            out += np.asarray(term, np.float64).reshape((m, 1) if name == "row_bias" else shape)
+            out += as_float64(term, name).reshape((m, 1) if name == "row_bias" else shape)
     return out

@@ -7,7 +7,7 @@ import ml_dtypes
 import numpy as np
 
 from workbench.model.datatypes import DATATYPES, FP8_BLOCK, MX_BLOCK, DataType, datatype
-from workbench.model.errors import InputError, unknown
+from workbench.model.errors import InputError, one_line, unknown
 from workbench.numerics.arrays import NumpyArrays
 from workbench.numerics.decode import E8M0_BIAS, E8M0_NAN, LARGEST, decode, element_type
 
@@ -36,7 +36,7 @@ def quantize(x: Any, dtype: str, *, operand: str = "a", fp8: str = "ocp") -> Qua
     """Rounds a matrix to the nearest values of a quantised type, with ties to even.
 
     Args:
-        x: A as [M,K], or B as [N,K].
+        x: A as [M,K], or B as [N,K]: an array or a tensor.
         dtype: fp8, int8, fp8_block, mxfp8 or mxfp4.
         operand: "a" or "b". They differ only for fp8_block, whose B has blocks of 128 x 128.
         fp8: "ocp", or "fnuz" for gfx942. MX is always OCP.
@@ -47,7 +47,7 @@ def quantize(x: Any, dtype: str, *, operand: str = "a", fp8: str = "ocp") -> Qua
     for field, value, accepted in (("operand", operand, ("a", "b")), ("fp8", fp8, ("ocp", "fnuz"))):
         if value not in accepted:
             raise unknown(field, value, accepted)
-    matrix = np.asarray(x, dtype=np.float64)
+    matrix = as_float64(x, "x")
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(f"x must be a matrix with at least one element, not of shape {matrix.shape}")
     if kind.scaling == "mx":
@@ -55,6 +55,14 @@ def quantize(x: Any, dtype: str, *, operand: str = "a", fp8: str = "ocp") -> Qua
     if not (np.abs(matrix) <= np.finfo(np.float32).max).all():
         raise InputError(f"x holds NaN, infinity or a value beyond float32, which {kind.name} cannot scale")
     return _quantize_scaled(matrix, kind, kind.block_lines(operand), element_type(kind, fp8))
+
+
+def as_float64(x: Any, name: str) -> Any:
+    """Also from a torch tensor of any type, on any device."""
+    try:
+        return np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x, np.float64)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{name} is no array of numbers: {one_line(error, 120)}") from None
 
 
 def _quantize_scaled(x: Any, kind: DataType, block_lines: int, element: str) -> Quantized:

@@ -11,7 +11,7 @@ from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE, FAILURES, Stage, Status
 from workbench.plots.cells import NO_VALUE, PROBLEM_AXES, TIE, WINNER, best_per_cell
 from workbench.plots.metrics import METRICS, number, roofs, values_of
-from workbench.plots.selection import select_rows
+from workbench.plots.selection import rows_of, select_rows
 from workbench.plots.style import GREY, category_axis, figure, plain, provenance
 from workbench.results.frames import knob_columns
 
@@ -19,22 +19,8 @@ _BLANKS = [[0, "rgba(128,128,128,0.15)"], [1, "rgba(213,94,0,0.45)"]]
 """Skipped, and failed."""
 _MOST_LABELLED_COLUMNS = 32
 _NARROWEST_PX = 500
-_USED = [
-    *["_x", "_y", "_value", "_mark", "kernel", "shape", "status", "reason", "stage", "flags"],
-    *["tflops", "latency_us", "speedup", "noise"],
-]
-_UNUSED = {
-    "config",
-    "compiler",
-    "source_hash",
-    "driver",
-    "name",
-    "timing",
-    "cache",
-    "instructions",
-    "threads",
-}
-_UNUSED |= {"error", "clock_mhz", "prepare_us", "baseline_us", "weight", "run", "last_run"}
+_SHOWN = ["kernel", "shape", "status", "reason", "stage", "flags", "tflops", "latency_us", "speedup", "noise"]
+_DECIDING = ["family", "out_dtype", "fast_accumulation", "samples", "gbps", "cu_count", "origin", "time"]
 
 Cell = dict[str, Any]
 
@@ -45,18 +31,16 @@ def heatmap(
     """`value` over two knobs or problem sizes. Each cell shows the best of the rows that fall in it.
 
     Args:
-        data: Results, or a DataFrame of theirs.
+        data: Results, a DataFrame of theirs, or a store's path.
         x, y: A knob, "shape", "M", "N", "K", "dtype" or "family". By default the tile sizes.
         value: tflops, latency_us, gbps, speedup, roofline, registers, shared_bytes, spill_bytes, occupancy
             or compile_s.
         filters: Column values to keep, as in `shape="4096x4096x4096"` or `pipeline=["pingpong"]`.
     """
-    rows = data if isinstance(data, pd.DataFrame) else data.df
-    unused = _UNUSED  # Copying columns is most of a filter's time.
-    if value and {x, y} <= {*(knobs := knob_columns(rows)), *PROBLEM_AXES}:
-        figures = (name for name, metric in METRICS.items() if not metric.timed)
-        unused = unused | {*knobs, *figures} - {x, y, value, "shape"}
-    rows = select_rows(rows, filters, axes=[axis for axis in (x, y) if axis], unused=unused)
+    rows = rows_of(data)
+    named = value and {x, y} <= {*knob_columns(rows), *PROBLEM_AXES}
+    wanted = {*_SHOWN, *_DECIDING, x, y, value} if named else None
+    rows = select_rows(rows, filters, [axis for axis in (x, y) if axis], wanted)
     rows = rows if rows.index.is_unique else rows.reset_index(drop=True)
     choices = default_axes(rows)
     for axis in (x, y):
@@ -72,8 +56,7 @@ def heatmap(
     if value == "roofline" and len(rows) and not any(roofs(rows, each) for each in rows["dtype"].unique()):
         raise InputError(f"the peak speed and bandwidth of {rows['device'].iloc[0] or 'it'} are not known")
 
-    best = best_per_cell(rows, x, y, value)[_USED].assign(_row=lambda c: c.index) if len(rows) else None
-    cells = {(c["_x"], c["_y"]): c for c in ([] if best is None else best.to_dict("records"))}
+    cells = _cells(rows, x, y, value) if len(rows) else {}
     xs, ys = (sorted({key[i] for key in cells}, key=_order) for i in (0, 1))
     timed = METRICS[value].timed
 
@@ -112,6 +95,11 @@ def axis_choices(rows: pd.DataFrame) -> list[str]:
 def default_axes(rows: pd.DataFrame) -> list[str]:
     """Down, then across, then the rest."""
     return sorted(axis_choices(rows), key=lambda axis: axis not in ("tile_m", "tile_n"))
+
+
+def _cells(rows: pd.DataFrame, x: str, y: str, value: str) -> dict[tuple[Any, Any], Cell]:
+    best = best_per_cell(rows, x, y, value)[["_x", "_y", "_value", "_mark", *_SHOWN]]
+    return {(cell["_x"], cell["_y"]): cell for cell in best.assign(_row=best.index).to_dict("records")}
 
 
 def _titles(rows: pd.DataFrame, value: str) -> tuple[str, str]:

@@ -114,7 +114,9 @@ def pick_map(scores: Any, policy: str | None = None, dtype: str | None = None) -
 def kernel_budget(policy: Any) -> go.Figure:
     """How much efficiency a number of kernels allows on held-out shapes, and what a fitted policy reaches."""
     rows = getattr(policy, "budgets", None)
-    if rows is None or rows.empty:
+    if rows is None:
+        raise InputError("efficiency by budget needs a fitted policy, from fit_policy or load_policy")
+    if rows.empty:
         raise InputError("efficiency by budget needs a policy that was fitted on two or more (N, K) groups")
     kernels = rows["kernels"].tolist()
     traces = [

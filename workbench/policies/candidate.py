@@ -27,6 +27,11 @@ class SizeRule:
         within = self.minimum <= other.minimum and other.maximum <= self.maximum
         return within and other.multiple_of % self.multiple_of == 0
 
+    def __str__(self) -> str:
+        parts = [f"in multiples of {self.multiple_of}"] * (self.multiple_of > 1)
+        parts += [f"from {self.minimum}"] * (self.minimum > 1)
+        return " ".join(parts + [f"up to {self.maximum}"] * (self.maximum < MAX_SIZE))
+
     def __and__(self, other: "SizeRule") -> "SizeRule":
         return SizeRule(
             math.lcm(self.multiple_of, other.multiple_of),
@@ -58,6 +63,13 @@ class Candidate:
     def admits(self, shape: Shape) -> bool:
         listed = shape not in self.never and (self.only is None or shape in self.only)
         return listed and admitted(self.sizes, shape)
+
+    def objection(self, shape: Shape) -> str:
+        """Why it does not admit this shape."""
+        for dim, size, rule in zip("MNK", shape, self.sizes, strict=True):
+            if not rule.admits(size):
+                return f"it {'passed only on' if self.rules_from == 'readings' else 'needs'} {dim} {rule}"
+        return "it did not run on this shape"
 
     def covers(self, other: "Candidate") -> bool:
         """Whether it is certain to be legal wherever `other` is."""

@@ -21,16 +21,18 @@ from workbench.policies.vllm_export import vllm_texts
 from workbench.results.csv_file import csv_text
 
 FORMATS = ("json", "csv", "python", "cpp", "vllm", "sglang")
+_ENDINGS = {".csv": "csv", ".py": "python", ".hpp": "cpp", ".h": "cpp"}
 
 
 def export(
     policy: FittedPolicy,
     path: Path,
-    format: str,
+    format: str | None,
     problems: ProblemSource | None,
     db: str | os.PathLike[str] | None,
     force: bool,
 ) -> list[Path]:
+    format = _ENDINGS.get(path.suffix.lower(), "json") if format is None else format
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     shapes = None if problems is None else _shapes(policy, problems)
@@ -52,8 +54,14 @@ def export(
 
 def _shapes(policy: FittedPolicy, problems: ProblemSource) -> list[Shape]:
     listed = load_problems(problems)
-    if foreign := [problem for problem in listed if problem.dtype not in (None, policy.scope.dtype)]:
-        raise InputError(f"{foreign[0]} is in {foreign[0].dtype}, and the policy covers {policy.scope.dtype}")
+    for problem in listed:
+        scope = policy.scope  # An epilogue may differ: a model's layers have a bias only here and there.
+        if not scope.covers(problem) and (problem.dtype or scope.dtype, problem.layout) != (
+            scope.dtype,
+            scope.layout,
+        ):
+            kind = ", ".join(filter(None, (problem.dtype, problem.layout)))
+            raise InputError(f"{problem} is in {kind}, and the policy covers {scope.what}")
     return list(dict.fromkeys(map(shape_of, listed)))
 
 

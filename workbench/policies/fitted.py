@@ -61,7 +61,7 @@ class FittedPolicy(Policy):
     def export(
         self,
         path: str | os.PathLike[str],
-        format: str = "json",
+        format: str | None = None,
         *,
         problems: ProblemSource | None = None,
         db: str | os.PathLike[str] | None = None,
@@ -81,7 +81,7 @@ class FittedPolicy(Policy):
         ranking, why = self.selector.rank(shape)
         kernel = first_legal(ranking, shape)
         if ranking and kernel != ranking[0]:
-            why += f"; {ranking[0].name} is not legal here"
+            why += f"; {ranking[0].name} is not legal here: {ranking[0].objection(shape)}"
         return Choice(kernel, why)
 
     def provenance(self) -> list[str]:

@@ -70,7 +70,7 @@ class Policy(ABC):
     def export(
         self,
         path: str | os.PathLike[str],
-        format: str = "json",
+        format: str | None = None,
         *,
         problems: ProblemSource | None = None,
         db: str | os.PathLike[str] | None = None,
@@ -80,7 +80,7 @@ class Policy(ABC):
 
         Args:
             path: A file, or for vllm and sglang a folder.
-            format: json, csv, python, cpp, vllm or sglang.
+            format: json, csv, python, cpp, vllm or sglang. None goes by the path's ending, or is json.
             problems: Write a table of the picks for these shapes. A `model` needs them for csv, python
                 and cpp.
             db: For vllm and sglang: a result store on which to score their lookup rule.

@@ -35,9 +35,10 @@ class Scope:
         )
 
     def covers(self, problem: Problem) -> bool:
-        """A problem with no dtype is taken to have this one."""
+        """Bare sizes are taken to be of this kind, and a problem with no dtype to have this one."""
+        shape = problem.M, problem.N, problem.K
         typed = problem if problem.dtype else problem.with_dtype(self.dtype)
-        return typed == self.problem((problem.M, problem.N, problem.K))
+        return typed == self.problem(shape) or problem == Problem(*shape)
 
     def foreign(self, other: "Scope") -> str | None:
         """A warning, if `other` is on another device."""

@@ -59,8 +59,8 @@ class Trial:
                 yield row | self._held_out(shape, old, withheld.get(shape) if fitted else new)
 
     def _against(self, shape: Shape, old: Candidate, new: Candidate) -> dict[str, Any]:
-        before, after = self._timing(shape, old), self._timing(shape, new)
-        vendor_us = self._timing(shape, VENDOR, as_pick=False).latency_us
+        before, after = self.timings[shape, old], self._as_pick(new, self.timings[shape, new])
+        vendor_us = self.timings[shape, VENDOR].latency_us
         speedup = before.latency_us / after.latency_us
         error = math.hypot(before.uncertainty, after.uncertainty) * (old != new)
         return {
@@ -86,17 +86,15 @@ class Trial:
                 "efficiency": np.nan,
                 "held_out_speedup": np.nan,
             }
-        speedup = self._stored(shape, old).latency_us / self._stored(shape, kernel).latency_us
+        speedup = (
+            self._read(shape, old).latency_us / self._as_pick(kernel, self._read(shape, kernel)).latency_us
+        )
         names = {"held_out_kernel": kernel.name, "held_out_tile": kernel.tile}
         return names | {"efficiency": matrix.efficiency(shape, kernel), "held_out_speedup": speedup}
 
-    def _timing(self, shape: Shape, kernel: Candidate, as_pick: bool = True) -> Timing:
-        if as_pick and kernel == VENDOR and self.scope.yardstick:
-            return Timing(YARDSTICK)
-        return self.timings[shape, kernel]
-
-    def _stored(self, shape: Shape, kernel: Candidate) -> Timing:
-        return Timing(YARDSTICK) if kernel == VENDOR and self.scope.yardstick else self._read(shape, kernel)
+    def _as_pick(self, kernel: Candidate, timing: Timing) -> Timing:
+        """A yardstick's time is one to be measured against, and earns a policy nothing."""
+        return Timing(YARDSTICK) if kernel == VENDOR and self.scope.yardstick else timing
 
     def _read(self, shape: Shape, kernel: Candidate) -> Timing:
         matrix = self.matrix

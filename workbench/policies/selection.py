@@ -118,7 +118,9 @@ def single(scopes: Sequence[Scope]) -> Scope:
         keys = [k for k in differing if k != "arch" and (k != "cu_count" or "device" not in differing)]
         keys = [key for key in keys if key != "out_dtype" or "dtype" not in keys] or differing
         choices = [" ".join(f"{key}={_values(scope)[key]!r}" for key in keys) for scope in scopes]
-        raise InputError(f"the results are a mixture, and a policy covers one of: {'; '.join(choices)}")
+        flags = " and ".join(f"--{key.replace('_', '-')}" for key in keys)
+        listed = f"{'; '.join(choices)} ({flags} in a command)"
+        raise InputError(f"the results are a mixture, and a policy covers one of: {listed}")
     return scopes[0]
 
 

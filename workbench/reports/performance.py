@@ -10,7 +10,7 @@ from workbench.engine.cells import Settings
 from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError
-from workbench.model.reading import BASELINE, FAILURES, Status
+from workbench.model.reading import BASELINE, FAILURES, Stage, Status
 from workbench.plots.comparison import changes
 from workbench.reports.baseline import Baseline, PathSource
 from workbench.reports.checks import newcomers, no_failures, nothing_lost
@@ -31,6 +31,8 @@ _RECORDED = [*columns.SETTING, *CELL, "kernel", "status", "latency_us", "margin"
 _RECORDED += ["source_hash", "compiler", "driver"]
 _SUSPECT = 0.5
 """The share of the threshold from which a cell is timed again: screening can hide part of a slowdown."""
+_SCREENING_OVERHEAD = 1.01
+"""Starting a graph takes a larger share of screening's short samples than of a final's."""
 
 
 def performance_gate(
@@ -67,17 +69,20 @@ def performance_gate(
     settings = Settings(target.arch, target.device, mode, int(seed), kernel_timeout_s)
     retimer, old = Retimer(swept, target.families, settings, progress), stored.beside(swept)
 
+    short = (swept["stage"] == Stage.SCREENING) & (swept["timing"] == "graph")
+    expected = swept.assign(latency_us=swept["latency_us"] / np.where(short, _SCREENING_OVERHEAD, 1))
+
     def suspects(cells: pd.DataFrame) -> pd.DataFrame:
         compared = compare_cells(old, cells, threshold)
         return compared[compared["change"] > _SUSPECT * threshold]
 
     def unsteady(cells: pd.DataFrame) -> pd.DataFrame:
         """One reading is believed if it agrees with the sweep's, and several if they agree."""
-        both = cells.merge(swept[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
+        both = cells.merge(expected[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
         apart = np.log(both["latency_us"] / both["latency_us_swept"]).abs()
         return both[apart.where(both["rounds"] == 1, both["margin"]) > _SUSPECT * threshold]
 
-    fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(swept), suspects)
+    fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(expected), suspects)
     own, comparison = subjects(fresh), compare_rows(old, fresh, threshold)
     checks = [no_failures("Every kernel passes its check", own[own["status"].isin(FAILURES)])]
     notes = [target.note] if target.note else []

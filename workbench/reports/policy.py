@@ -63,7 +63,8 @@ def policy_gate(
     check_share("least_efficiency", least_efficiency)
     if vendor is not None and not isinstance(vendor, bool):
         raise InputError(f"vendor cannot be {vendor!r}; accepted: True, False, None")
-    stored, loaded = Baseline(baseline, accept, _RECORDED), read_unbound(policy)
+    stored = Baseline(baseline, accept, _RECORDED)
+    loaded = read_unbound(policy, dtype=options.get("dtype"), layout=options.get("layout"))
     if isinstance(loaded, FittedPolicy):
         family = family or [source.family for source in loaded.sources if source.family != BASELINE]
         options["mode"] = options.get("mode") or loaded.scope.mode

@@ -151,6 +151,6 @@ def open_results(
 
 
 def store_path(db: str | os.PathLike[str] | None) -> Path:
-    if isinstance(db, str) and db.startswith(recordings.PREFIX):
-        return recordings.recording(db)
+    if db is not None and os.fspath(db).startswith(recordings.PREFIX):
+        return recordings.recording(os.fspath(db))
     return default_store() if db is None else Path(db).expanduser().absolute()

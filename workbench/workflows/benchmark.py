@@ -3,23 +3,40 @@
 import lzma
 import os
 import sqlite3
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+from workbench.formats.sweep_file import parse_space
 from workbench.model.errors import InputError
 from workbench.model.reading import BASELINE, Stage, Status
+from workbench.model.space import SearchSpace
 from workbench.policies.fitted import FittedPolicy
 from workbench.policies.model import Model
 from workbench.results import columns
 from workbench.results.csv_file import write_csv
 from workbench.results.results import Results
 from workbench.results.winners import geometric_mean
+from workbench.workflows.spaces import choose_dtype, choose_spaces
+from workbench.workflows.target import choose_target
 
 _SERIES = ["device", "dtype", "layout", "mode", "pick"]
 _COLUMNS = [*_SERIES, "M", "N", "K", "kernel", "latency_us", "baseline", "baseline_us"]
+
+
+def preset_with(
+    knobs: Mapping[str, Any], family: str | None, dtype: str | None, layout: str | None
+) -> SearchSpace:
+    """The space that a sweep takes by default, with other values for these knobs."""
+    target = choose_target(family, None, compile_only=False)
+    first, dtype = target.families[0], choose_dtype(target, dtype)
+    preset = choose_spaces(target, None, dtype, layout or "rcr").by_family.get(first.name)
+    products = (preset or first.space(target.arch, dtype)).products
+    return parse_space([{**product, **knobs} for product in products])
 
 
 def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -> pd.DataFrame:

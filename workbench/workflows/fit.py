@@ -74,8 +74,9 @@ def fit_policy(
     check_number("margin", margin, float, least=0)
     check_number("seed", seed, int, least=0)
 
-    rival, readings, (names, given) = read_unbound(baseline), Readings(results, run), families_named(family)
+    readings, (names, given) = Readings(results, run), families_named(family)
     scope = single(readings.scopes(family=names, **checked_filters(filters)))
+    rival = read_unbound(baseline, **vars(scope))
     evidence = gather(readings.select(scope, names), given, vendor)
     matrix = narrowed(evidence.matrix, problems)
     if len(matrix.kernels) == 1 or not np.isfinite(matrix.loss[:, :-1]).any():

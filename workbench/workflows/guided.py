@@ -31,7 +31,7 @@ def guide(plan: Plan, top_k: int, source: PolicySource | None, store: Path, mode
         kinds = "; ".join(sorted(scope.what for scope in scopes))
         raise InputError(f"a guided sweep takes one kind of problem, and these are a mixture: {kinds}")
     scope, families = scopes.pop(), [family for family in plan.families if family.name != BASELINE]
-    policy = _fitted_here(plan, scope, store) if source is None else read_unbound(source)
+    policy = _fitted_here(plan, scope, store) if source is None else read_unbound(source, **asdict(scope))
     if not isinstance(policy, FittedPolicy) or not isinstance(policy.selector, Model):
         raise InputError(f"{policy.name} cannot guide a sweep: top_k needs a policy of kind model")
     if not policy.scope.covers(plan.problems[0]):

@@ -17,6 +17,7 @@ from workbench.formats.timings import read_measurements
 from workbench.model.datatypes import datatype
 from workbench.model.errors import InputError, one_line, unknown
 from workbench.model.reading import MODES
+from workbench.results import recordings
 from workbench.results.database import Database
 from workbench.results.imported import ImportedRun, add_run
 from workbench.results.merge import merge, snapshot
@@ -119,6 +120,8 @@ def _file(source: Any) -> Path | None:
 
 
 def _store_at(source: Any) -> Path | None:
+    if isinstance(source, str | os.PathLike) and os.fspath(source).startswith(recordings.PREFIX):
+        return store_path(source)
     if (path := _file(source)) is None or not path.is_file():  # A pipe can be read only once.
         return None
     try:

@@ -3,7 +3,8 @@
 import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from workbench.formats import vllm
 from workbench.formats.sweep_file import presets
 from workbench.formats.text import parse_json, read_text
 from workbench.model.architecture import CPU, canonical_name
-from workbench.model.errors import InputError, one_line
+from workbench.model.errors import InputError, one_line, unknown
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE, MODES
 from workbench.policies.bundled import BUNDLED, bundled_policies, bundled_policy
@@ -43,14 +44,15 @@ def load_policy(
 
     Args:
         source: A policy file; a vLLM config, or a folder of them; a function, or "file.py:function";
-            "vendor"; "bundled", for the one that comes with the workbench; or a tile rule: "gfx1100",
-            "gfx1151", "gfx1100@132" for another CU count, or "rdna3" for the rule of `arch`.
+            "vendor"; "bundled", for the one that comes with the workbench, or one of those by name, as
+            "bundled:h100-fp8"; or a tile rule: "gfx1100", "gfx1151", "gfx1100@132" for another CU count,
+            or "rdna3" for the rule of `arch`.
         family: Whose kernels a rule picks: a family's name or a kernel file. A tile rule picks `triton`'s by
             default. With none, a function's or a vLLM config's knobs come back unchecked.
         arch: The architecture that a rule picks for. A fitted policy warns if it is not its own.
         dtype: The datatype that a rule picks for, where a problem names none.
     """
-    policy = _bundled(arch, dtype) if source == BUNDLED else read_unbound(source)
+    policy = read_unbound(source, arch=arch, dtype=dtype)
     if isinstance(policy, FittedPolicy):
         if arch is not None and canonical_name(arch) != policy.scope.arch:
             warn(f"{policy.name} was fitted on {policy.scope.where}, not on {arch}: it may pick badly there")
@@ -61,8 +63,10 @@ def load_policy(
     return policy
 
 
-def read_unbound(source: PolicySource) -> Policy:
-    """For a caller that has its own catalogue for a rule."""
+def read_unbound(source: PolicySource, **wanted: Any) -> Policy:
+    """For a caller that has its own catalogue for a rule. Its scope's fields choose a bundled policy."""
+    if isinstance(source, str) and source.partition(":")[0] == BUNDLED:
+        return _bundled(source, wanted)
     return source if isinstance(source, Policy) else _read(source)
 
 
@@ -76,8 +80,6 @@ def _read(source: str | os.PathLike[str] | Callable[..., Any]) -> Policy:
     rule, at, count = text.partition("@")
     if isinstance(source, str) and text == BASELINE:
         return _rule(text, VendorRule())
-    if isinstance(source, str) and text == BUNDLED:
-        return _bundled(None, None)
     if isinstance(source, str) and rule in (DISPATCHER, *profile_files()) and not os.path.isfile(text):  # noqa: PTH113
         if at and not re.fullmatch(r"[1-9][0-9]{0,5}", count):
             raise InputError(f"the CU count in {text!r} must be a whole number from 1")
@@ -94,14 +96,26 @@ def _read(source: str | os.PathLike[str] | Callable[..., Any]) -> Policy:
     return _from_folder(path) if path.is_dir() else _from_file(path)
 
 
-def _bundled(arch: str | None, dtype: str | None) -> Policy:
-    device = next(iter(survey_gpus().devices), None)
-    problem = Problem(1, 1, 1, dtype or "bf16")
-    here = canonical_name(arch) if arch else device.arch if device else None
-    if policy := bundled_policy(problem, here, device.name if device else ""):
-        return policy
-    offered = "; ".join(str(each.scope) for each in bundled_policies())
-    raise InputError(f"no bundled policy covers {problem.dtype} on {here or 'any GPU'}; there are: {offered}")
+def _bundled(name: str, wanted: Mapping[str, Any]) -> Policy:
+    named = {f"{BUNDLED}:{policy.name}": policy for policy in bundled_policies()}
+    if name != BUNDLED:
+        if name not in named:
+            raise unknown("policy", name, named)
+        return named[name]
+    arch, device, dtype = wanted.get("arch"), wanted.get("device"), wanted.get("dtype") or "bf16"
+    if not device and (gpu := next(iter(survey_gpus().devices), None)):
+        arch, device = arch or gpu.arch, gpu.name
+    plain = Problem(1, 1, 1, dtype if isinstance(dtype, str) else dtype[0], wanted.get("layout") or "rcr")
+    operands = wanted.get("d_operands")
+    if isinstance(operands, str):
+        operands = tuple(filter(None, operands.split("+")))
+    for d_operands in [(), ("bias",)] if operands is None else [operands]:
+        problem = replace(plain, d_operands=d_operands)
+        if policy := bundled_policy(problem, arch and canonical_name(arch), device or ""):
+            return policy
+    what = ", ".join([str(plain.dtype), plain.layout, *(operands or ())])
+    offered = "; ".join(f"{key} ({policy.scope.what})" for key, policy in named.items())
+    raise InputError(f"no bundled policy covers {what} on {arch or 'any GPU'}; there are: {offered}")
 
 
 def _from_file(path: Path) -> Policy:

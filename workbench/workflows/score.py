@@ -57,7 +57,8 @@ def score_policies(
         filters: As for `fit_policy`. `dtype` may be a list, and each is then scored apart.
     """
     sources: list[Any] = list(policies) if isinstance(policies, list | tuple) else [policies]
-    listed = list(map(read_unbound, sources))
+    filters = checked_filters(filters)
+    listed = [read_unbound(source, **filters) for source in sources]
     if not listed:
         raise InputError("there is no policy to score")
     if confirm and len(listed) > MAX_POLICIES:
@@ -66,7 +67,7 @@ def score_policies(
         )
     check_number("seed", seed, int, least=0)
     check_number("kernel_timeout_s", kernel_timeout_s, float, least=0.001)
-    rival = read_unbound(baseline)
+    rival = read_unbound(baseline, **filters)
     if vendor is None:
         vendor = all(policy.recipe.vendor for policy in listed if isinstance(policy, FittedPolicy))
     request = Request(
@@ -75,7 +76,7 @@ def score_policies(
         results,
         run,
         *families_named(family),
-        checked_filters(filters),
+        filters,
         problems,
         vendor,
     )

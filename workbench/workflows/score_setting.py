@@ -59,6 +59,6 @@ def _on_trial(trial: Trial) -> Iterator[str]:
         )
         yield f"Efficiency in {dtype} is against the best of the {rivals}."
     if trial.scope.yardstick:
-        yield f"In {dtype} the vendor's library does only part of the job: a yardstick, never a rival."
+        yield f"In {dtype} the vendor's library does only part of the job: speedups over it are lower bounds."
     if trial.barred:
         yield f"Wrong or failing in {dtype}, so not counted or picked: {len(trial.barred)} kernels."
