@@ -199,7 +199,7 @@ def test_a_bare_laptop_plans_for_the_workers_gpu(rig, db):
         )
 
     assert done.returncode == 0, done.stderr
-    assert done.stdout == f"hopper: 1 kernels x 1 problems on {h100}, through {rig.address}\n"
+    assert done.stdout == f"hopper: 1 kernel x 1 problem on {h100}, through {rig.address}\n"
     (row,) = workbench.open_results(db).df.itertuples()
     assert (row.status, row.arch, row.compiler.split()[0]) == ("compiled", "sm_90", "NVRTC")
 

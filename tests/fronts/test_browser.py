@@ -73,7 +73,7 @@ def test_choose_run_click_fit_download_and_reload(lab, write):
     page.click(".gw-more .jupyter-widget-Collapse-header")
     page.fill(".gw-kernel-file input", str(hung))
     page.press(".gw-kernel-file input", "Enter")
-    page.wait_for_selector(".gw-plan:has-text('1 kernels x 4 shapes')")
+    page.wait_for_selector(".gw-plan:has-text('1 kernel x 4 shapes')")
     page.click(".gw-run")
     page.wait_for_selector(".gw-status:has-text('of 8 cells')")
     lab.screenshot("running")

@@ -52,7 +52,7 @@ def test_the_architecture_tutorial_explores_gfx950_without_one(execute):
     pytest.importorskip("triton", reason="triton is not installed")
     printed = execute("tutorials/4_another_architecture.ipynb", tiles=[64, 128])
     assert "mx_gemm_fp4_rcr_comp_async" in printed
-    assert "4 kernels x 1 problems on gfx950, compile only" in printed
+    assert "4 kernels x 1 problem on gfx950, compile only" in printed
 
 
 def test_the_first_tutorial_resumes_and_saves_the_winners(execute, tmp_path):

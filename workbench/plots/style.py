@@ -39,7 +39,13 @@ def figure(traces: list[Any], title: str, subtitle: str, **layout: Any) -> go.Fi
 
 
 def category_axis(title: str) -> dict[str, Any]:
-    return {"title": {"text": plain(title)}, "type": "category", "showgrid": False, "automargin": True}
+    # With no standoff, a live plot leaves the title where the last figure's labels had put it.
+    return {
+        "title": {"text": plain(title), "standoff": 8},
+        "type": "category",
+        "showgrid": False,
+        "automargin": True,
+    }
 
 
 def speedup_bars(

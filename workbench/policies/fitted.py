@@ -9,6 +9,7 @@ import pandas as pd
 
 from workbench.formats.problems import ProblemSource
 from workbench.model.problem import Problem
+from workbench.model.wording import counted
 from workbench.policies.candidate import VENDOR, Candidate, Shape, first_legal
 from workbench.policies.efficiency import Efficiency
 from workbench.policies.learner import Recipe, Selector
@@ -92,9 +93,9 @@ class FittedPolicy(Policy):
         whose = f" of the {self.recipe.kind} that it came from" * (self.recipe.kind != selector.kind)
         vendor = self.recipe.vendor and not self.scope.yardstick
         return [
-            f"A {selector.kind} of {len(selector.kernels)} kernels{leaves}, for {self.scope}",
+            f"A {selector.kind} of {counted(len(selector.kernels), 'kernel')}{leaves}, for {self.scope}",
             f"Kernel source: {'; '.join(map(str, self.sources))}",
-            f"Fitted on {len(self.shapes)} shapes in {groups} (N, K) groups, "
+            f"Fitted on {counted(len(self.shapes), 'shape')} in {counted(groups, '(N, K) group')}, "
             f"{'with' if vendor else 'without'} the vendor's library competing",
             f"Held-out efficiency{whose}: {score}",
         ]

@@ -7,11 +7,11 @@ from pathlib import Path
 import pandas as pd
 
 from workbench.model.errors import InputError
+from workbench.model.wording import counted
 from workbench.reports.findings import Check
 from workbench.results import columns
 from workbench.results.csv_file import check_writable, write_csv
 from workbench.workflows.cell_files import read_cells
-from workbench.workflows.comparison import counted
 
 PathSource = str | os.PathLike[str]
 

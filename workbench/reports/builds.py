@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.reading import Status
+from workbench.model.wording import counted
 from workbench.reports.baseline import Baseline, PathSource
 from workbench.reports.checks import newcomers, no_failures, nothing_lost
 from workbench.reports.figures import registers
@@ -18,7 +19,6 @@ from workbench.reports.options import check_options
 from workbench.results import columns
 from workbench.results.verdicts import CELL, THRESHOLD
 from workbench.toolchains.machine_code import NO_MATRIX_INSTRUCTION, SPILLS
-from workbench.workflows.comparison import counted
 from workbench.workflows.sides import compare_rows
 from workbench.workflows.sweep import sweep
 from workbench.workflows.target import FamilySource

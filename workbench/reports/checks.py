@@ -2,11 +2,12 @@
 
 import pandas as pd
 
+from workbench.model.wording import counted
 from workbench.reports.baseline import Baseline
 from workbench.reports.findings import Check
 from workbench.results.digest import shape_labels
 from workbench.results.verdicts import Verdict
-from workbench.workflows.comparison import counted, in_common, news, subjects
+from workbench.workflows.comparison import in_common, news, subjects
 
 
 def nothing_lost(baseline: Baseline, fresh: pd.DataFrame, cells: pd.DataFrame) -> list[Check]:

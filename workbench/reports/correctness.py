@@ -13,6 +13,7 @@ from workbench.formats.sweep_file import SpaceSource
 from workbench.model.architecture import CPU
 from workbench.model.errors import InputError, ToolchainError
 from workbench.model.reading import BASELINE, Status
+from workbench.model.wording import counted
 from workbench.reports.baseline import Baseline, PathSource
 from workbench.reports.checks import no_failures, nothing_lost
 from workbench.reports.figures import errors
@@ -23,7 +24,7 @@ from workbench.results import columns
 from workbench.results.digest import shape_labels
 from workbench.results.results import Results
 from workbench.results.verdicts import CELL, THRESHOLD, compare_cells
-from workbench.workflows.comparison import counted, subjects
+from workbench.workflows.comparison import subjects
 from workbench.workflows.sweep import sweep
 from workbench.workflows.target import FamilySource, architecture_of, choose_target
 

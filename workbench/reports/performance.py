@@ -11,6 +11,7 @@ from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError
 from workbench.model.reading import BASELINE, FAILURES, Stage, Status
+from workbench.model.wording import counted
 from workbench.plots.comparison import changes
 from workbench.reports.baseline import Baseline, PathSource
 from workbench.reports.checks import newcomers, no_failures, nothing_lost
@@ -22,7 +23,7 @@ from workbench.results import columns
 from workbench.results.verdicts import CELL, THRESHOLD, Verdict, compare_cells
 from workbench.workflows.cell_files import CELL_COLUMNS
 from workbench.workflows.compare import check_share
-from workbench.workflows.comparison import Comparison, counted, news, subjects, tally
+from workbench.workflows.comparison import Comparison, news, subjects, tally
 from workbench.workflows.sides import compare_rows
 from workbench.workflows.sweep import sweep
 from workbench.workflows.target import FamilySource, choose_target

@@ -10,6 +10,7 @@ from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE, MODES, Status
+from workbench.model.wording import counted
 from workbench.plots.policies import policy_speedups
 from workbench.policies.efficiency import weighted_mean
 from workbench.policies.fitted import FittedPolicy
@@ -22,7 +23,6 @@ from workbench.results import columns
 from workbench.results.digest import shape_labels
 from workbench.results.results import Results
 from workbench.workflows.compare import check_share
-from workbench.workflows.comparison import counted
 from workbench.workflows.policy_loading import PolicySource, read_unbound
 from workbench.workflows.score import score_policies
 from workbench.workflows.sweep import sweep

@@ -11,11 +11,11 @@ from workbench.engine.cells import Settings
 from workbench.families.base import Family
 from workbench.families.registry import builtin_family
 from workbench.model.reading import BASELINE, Status
+from workbench.model.wording import counted
 from workbench.results import columns
 from workbench.results.verdicts import CELL, pooled
 from workbench.results.winners import LEAST_MARGIN
 from workbench.workflows.alternation import ROUNDS, time_in_turn
-from workbench.workflows.comparison import counted
 
 
 @dataclass(frozen=True)

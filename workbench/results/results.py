@@ -11,6 +11,7 @@ import pandas as pd
 from workbench.model.errors import unknown
 from workbench.model.paths import default_store
 from workbench.model.reading import BASELINE, FAILURES, Stage, Status
+from workbench.model.wording import counted
 from workbench.results import columns, frames, recordings
 from workbench.results.ck_table import ck_table
 from workbench.results.csv_file import write_csv, write_parquet
@@ -108,7 +109,7 @@ class Results:
             f"{count:,} {status}" for status, count in self.df["status"].value_counts().items()
         )
         problems = len(self.df.drop_duplicates(columns.PROBLEM))
-        lines = [f"{len(self.df):,} rows for {problems:,} problem{'s' * (problems != 1)}: {counts or 'none'}"]
+        lines = [f"{len(self.df):,} rows for {counted(problems, 'problem')}: {counts or 'none'}"]
         best = self.best(vendor=False)
         for (device, arch, _, mode), _ in self.df.groupby(columns.SETTING):
             here = best[(best["device"] == device) & (best["mode"] == mode)]

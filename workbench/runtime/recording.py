@@ -12,6 +12,7 @@ from workbench.formats.kinds import BATCHED, EMPTY, GROUPED, Kind, kind_of, type
 from workbench.formats.notes import warn_of
 from workbench.formats.tally import NO_SIZES, Problems, Sizes, Tally
 from workbench.model.errors import ToolchainError
+from workbench.model.wording import counted
 
 _PRODUCTS = {
     **dict.fromkeys(["mm", "bmm", "mv", "_int_mm", "_scaled_mm", "_scaled_mm_v2"], 0),
@@ -63,7 +64,7 @@ def _tallied(calls: Mapping[tuple[Sizes, Kind], int]) -> Problems:
         noted[kind.note] += count
     for note, count in noted.items():
         if note:
-            tally.notes.say(_ORIGIN, f"{count:,} call{'s' * (count != 1)} {note}")
+            tally.notes.say(_ORIGIN, f"{counted(count, 'call')} {note}")
     return tally.problems()
 
 

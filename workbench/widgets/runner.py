@@ -7,6 +7,7 @@ from pathlib import Path
 import ipywidgets as w
 
 from workbench.model.reading import FAILURES
+from workbench.model.wording import counted
 from workbench.widgets.background import BackgroundSweep
 from workbench.widgets.form.sweep import Request
 from workbench.widgets.parts import button, folded, lines, row, shown, table
@@ -123,7 +124,7 @@ class Runner(w.VBox):
 
 def _plan_html(request: Request, expected: Forecast) -> str:
     plan = request.plan
-    head = f"{plan.kernel_count:,} kernels x {len(plan.problems):,} shapes"
+    head = f"{counted(plan.kernel_count, 'kernel')} x {counted(len(plan.problems), 'shape')}"
     parts = [f"{expected.left:,} cells to {'measure' if request.settings.device else 'compile'}"]
     parts += [f"{expected.measured:,} done before"] * bool(expected.measured)
     parts += [f"{expected.skipped:,} illegal for their shape"] * bool(expected.skipped)

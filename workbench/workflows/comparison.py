@@ -8,6 +8,7 @@ import pandas as pd
 
 from workbench.model.errors import one_line
 from workbench.model.reading import BASELINE, Status
+from workbench.model.wording import counted
 from workbench.results.digest import shape_labels
 from workbench.results.verdicts import REGRESSIONS, Verdict
 from workbench.results.winners import geometric_mean
@@ -102,10 +103,6 @@ def news(cells: pd.DataFrame) -> pd.DataFrame:
 def tally(verdicts: pd.Series) -> str:
     counts = verdicts.value_counts()
     return ", ".join(f"{counts[name]:,} {name}" for name in map(str, Verdict) if name in counts) or "none"
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _overall(changes: pd.Series) -> str:

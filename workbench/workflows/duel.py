@@ -19,10 +19,11 @@ from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.config import Config
 from workbench.model.errors import InputError
+from workbench.model.wording import counted
 from workbench.results import columns
 from workbench.results.verdicts import compare_cells, pooled, without_drift
 from workbench.workflows.alternation import ROUNDS, time_in_turn
-from workbench.workflows.comparison import Comparison, counted
+from workbench.workflows.comparison import Comparison
 from workbench.workflows.plan import Plan, plan_sweep
 from workbench.workflows.sides import differences
 from workbench.workflows.target import choose_target

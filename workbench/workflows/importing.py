@@ -17,6 +17,7 @@ from workbench.formats.timings import read_measurements
 from workbench.model.datatypes import datatype
 from workbench.model.errors import InputError, one_line, unknown
 from workbench.model.reading import MODES
+from workbench.model.wording import counted
 from workbench.results import recordings
 from workbench.results.database import Database
 from workbench.results.imported import ImportedRun, add_run
@@ -42,7 +43,7 @@ class Imported:
 
     def __repr__(self) -> str:
         known = f"; it had {self.known:,} already" * bool(self.known)
-        return f"Added {self.added:,} reading{'s' * (self.added != 1)} to {self.path}{known}"
+        return f"Added {counted(self.added, 'reading')} to {self.path}{known}"
 
 
 def import_results(

@@ -8,9 +8,10 @@ import pandas as pd
 
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE, Status
+from workbench.model.wording import counted
 from workbench.results import columns
 from workbench.results.verdicts import CELL, compare_cells
-from workbench.workflows.comparison import Comparison, counted
+from workbench.workflows.comparison import Comparison
 
 _DIFFERENCES = {
     "device": "devices",

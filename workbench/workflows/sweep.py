@@ -17,6 +17,7 @@ from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import MODES
+from workbench.model.wording import counted
 from workbench.results.results import Results, store_path
 from workbench.workflows.execution import Controls, Execution
 from workbench.workflows.plan import Plan, plan_sweep
@@ -124,7 +125,8 @@ def describe(plan: Plan) -> str:
     names = ", ".join(family.name for family in plan.target.families)
     rejected = f" ({plan.rejected.total():,} combinations rejected)" if plan.rejected else ""
     where = plan.target.spread or plan.target.device or f"{plan.target.arch.name}, compile only"
-    return f"{names}: {plan.kernel_count:,} kernels{rejected} x {len(plan.problems):,} problems on {where}"
+    kernels, problems = counted(plan.kernel_count, "kernel"), counted(len(plan.problems), "problem")
+    return f"{names}: {kernels}{rejected} x {problems} on {where}"
 
 
 def _check_number(name: str, value: object, kind: type, least: float) -> None:

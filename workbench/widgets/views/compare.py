@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 
 import ipywidgets as w
+import pandas as pd
 
 from workbench.plots.comparison import changes
+from workbench.results.verdicts import Verdict
 from workbench.widgets.browser import Plot
 from workbench.widgets.code import Name, call
 from workbench.widgets.parts import Choice, lines, row, table
@@ -46,4 +48,6 @@ class CompareView(View):
         )
         if in_common(found.df):
             self.plot.show(changes(found), _PLOT_HEIGHT)
-            self.news.value = table(news(subjects(found.df)))
+            cells = subjects(found.df)  # Another suite's cells, all missing, would hide what changed.
+            last = cells["verdict"] == Verdict.MISSING
+            self.news.value = table(news(pd.concat([cells[~last], cells[last]])))

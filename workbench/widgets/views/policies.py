@@ -41,6 +41,10 @@ _PLOTS = [
     ("Rules", "rules"),
 ]
 _PLOT_HEIGHT = 300
+_HINT = (
+    "Fit turns these results into a rule that picks a kernel for any shape, and scores it on shapes that it "
+    "has not seen. A tree reads as rules, a model picks best, and a table keeps to what was measured."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +84,9 @@ class PoliciesView(View):
                 self.pick,
             ]
         )
-        super().__init__(Tasks(), [row(self.kind, self.budget, self.vendor, self.fit), self._outcome])
+        self._hint = w.HTML(lines([_HINT], "gw-note"))
+        controls = row(self.kind, self.budget, self.vendor, self.fit)
+        super().__init__(Tasks(), [controls, self._hint, self._outcome])
 
     @property
     def policy(self) -> FittedPolicy | None:
@@ -95,6 +101,7 @@ class PoliciesView(View):
 
     def draw(self, current: Shown) -> None:
         shown(self._outcome, bool(fits := self._fits))
+        shown(self._hint, not fits)
         if not fits:
             return
         self.chosen.offer(named(fits), list(fits)[-1])
