@@ -4,6 +4,7 @@ import pandas as pd
 import pytest
 
 import workbench
+from workbench.benchmarks import figures, records
 from workbench.cli.main import run
 from workbench.families.registry import builtin_family, missing_toolchain
 from workbench.model.architecture import architecture
@@ -13,7 +14,6 @@ from workbench.policies.bundled import bundled_policies
 from workbench.policies.candidate import VENDOR
 from workbench.results import columns
 from workbench.results.recordings import recording, recordings
-from workbench.workflows import benchmark
 
 DENSE, LAYERS = "recorded:h100-dense", "recorded:h100-layers"
 FIGURES = bundled("docs", "figures.md").read_text()
@@ -37,12 +37,12 @@ def test_a_recording_cannot_be_written_to():
 @pytest.mark.parametrize("name", ["dense", "rrr", "quantized"])
 def test_the_published_rows_and_figures_are_the_recordings(name, tmp_path):
     results = workbench.open_results(f"recorded:h100-{name}", run=1)
-    benchmark.record(results, tmp_path / "rows.csv")
+    records.record(results, tmp_path / "rows.csv")
     published = pd.read_csv(bundled("data", "benchmarks", "vs_vendor.csv"))
     assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(
         results.df.groupby(columns.PROBLEM)
     )
-    means = benchmark.quantised_speedups(results)["mean"]
+    means = figures.quantised_speedups(results)["mean"]
     assert all(f"{mean:.3f}x" in FIGURES for mean in means.xs("all", level="range"))
 
 

@@ -4,7 +4,7 @@ import pytest
 
 import workbench
 from workbench import reports
-from workbench.reports.planting import plant
+from workbench.benchmarks.planting import plant
 
 pytestmark = pytest.mark.gpu
 

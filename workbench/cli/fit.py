@@ -57,6 +57,6 @@ def fit(
         d_operands=d_operands,
         fast_accumulation=fast_accumulation,
     )
-    policy.export(output, force=force)
+    policy.export(output, "json", force=force)
     print(policy if kind == "tree" else "\n".join(policy.summary()))
     print(f"Wrote {output}", file=sys.stderr)

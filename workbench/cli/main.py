@@ -59,9 +59,8 @@ def run(arguments: list[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     except Exception as error:
-        if not hasattr(
-            error, "format_message"
-        ):  # Typer's releases keep their usage errors in different places.
+        # Typer's releases keep their usage errors in different places.
+        if not hasattr(error, "format_message"):
             raise
         return _refuse(error.format_message())
     return status or 0

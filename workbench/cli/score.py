@@ -63,12 +63,8 @@ def score(
         d_operands=d_operands,
         fast_accumulation=fast_accumulation,
     )
-    print(
-        csv_text(scores.df)
-        if format == "csv"
-        else scores.to_markdown()
-        if format == "markdown"
-        else f"{scores}\n",
-        end="",
-    )
+    if format == "text":
+        print(scores)
+    else:
+        print(csv_text(scores.df) if format == "csv" else scores.to_markdown(), end="")
     raise Exit(int(len(scores.failures) > 0 or (baseline is not None and len(scores.regressions) > 0)))

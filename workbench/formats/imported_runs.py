@@ -11,7 +11,7 @@ from workbench.formats.tally import Sizes
 from workbench.model.architecture import canonical_name
 from workbench.model.config import Config
 from workbench.model.problem import Problem
-from workbench.model.reading import FAILURES, Stage, Status
+from workbench.model.reading import FAILURES, NO_MODE, Stage, Status
 from workbench.results.imported import ImportedRun
 from workbench.results.store import DeviceKey, KernelKey, Row
 
@@ -74,8 +74,8 @@ def imported_runs(found: Iterable[Measurement], origin: str, given: Given, notes
 def _setting(each: Measurement, given: Setting) -> tuple[DeviceKey, str]:
     own = each.setting
     arch, cu_count = canonical_name(own.arch or given.arch), own.cu_count or given.cu_count
-    if each.reading.status is Status.COMPILED or own.mode == "none":  # A compile-only sweep has no device.
-        return DeviceKey("", arch or UNKNOWN, own.cu_count, own.driver), "none"
+    if each.reading.status is Status.COMPILED or own.mode == NO_MODE:  # A compile-only sweep has no device.
+        return DeviceKey("", arch or UNKNOWN, own.cu_count, own.driver), NO_MODE
     # Cards of one architecture differ in their CUs, and plots tell devices apart by name.
     named = "-".join(filter(None, [arch, f"{cu_count}cu" * bool(cu_count)]))
     device = given.device or own.device or named or UNKNOWN

@@ -6,6 +6,9 @@ from enum import StrEnum
 
 MODES = ("burst", "sustained")
 
+NO_MODE = "none"
+"""That of a compile-only sweep."""
+
 BASELINE = "vendor"
 """The family that every sweep measures, and that speedups are taken over."""
 

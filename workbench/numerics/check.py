@@ -56,10 +56,8 @@ def check(
             bound = _bound(problem, reference, rows, roundings)
             deviation = arrays.distance(outputs[:, rows], reference.values[rows])
             within = deviation <= bound  # False for NaN.
-            all_within, largest = (
-                within.all(),
-                deviation.max(),
-            )  # Both are queued before either is waited for.
+            # Both are queued before either is waited for.
+            all_within, largest = within.all(), deviation.max()
             if not all_within:
                 return _failure(outputs, rows, within, reference, bound, arrays)
             worst = max(worst, float(largest))

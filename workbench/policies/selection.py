@@ -12,7 +12,7 @@ import pandas as pd
 
 from workbench.model.config import Config
 from workbench.model.errors import InputError, unknown
-from workbench.model.reading import BASELINE, FAILURES, Stage, Status
+from workbench.model.reading import BASELINE, FAILURES, NO_MODE, Stage, Status
 from workbench.policies.candidate import Candidate
 from workbench.policies.scope import Scope
 from workbench.results import frames
@@ -66,7 +66,7 @@ class Readings:
             cells = Results(self.path, run).df
         else:
             cells = source.df if given else frames.latest(self._history)  # type: ignore[union-attr]
-        self._cells = cells[(cells["status"] != Status.COMPILED) & (cells["mode"] != "none")]
+        self._cells = cells[(cells["status"] != Status.COMPILED) & (cells["mode"] != NO_MODE)]
 
     @property
     def has_timings(self) -> bool:

@@ -9,6 +9,7 @@ import pandas as pd
 from workbench.engine.cells import Settings
 from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
+from workbench.model.arguments import check_share
 from workbench.model.errors import InputError
 from workbench.model.reading import BASELINE, FAILURES, Stage, Status
 from workbench.model.wording import counted
@@ -22,7 +23,6 @@ from workbench.reports.retiming import Retimer
 from workbench.results import columns
 from workbench.results.verdicts import CELL, THRESHOLD, Verdict, compare_cells
 from workbench.workflows.cell_files import CELL_COLUMNS
-from workbench.workflows.compare import check_share
 from workbench.workflows.comparison import Comparison, news, subjects, tally
 from workbench.workflows.sides import compare_rows
 from workbench.workflows.sweep import sweep

@@ -7,6 +7,7 @@ import pandas as pd
 
 from workbench.formats.problems import ProblemSource, load_problems
 from workbench.formats.sweep_file import SpaceSource
+from workbench.model.arguments import check_share
 from workbench.model.errors import InputError
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE, MODES, Status
@@ -22,7 +23,6 @@ from workbench.reports.options import check_options
 from workbench.results import columns
 from workbench.results.digest import shape_labels
 from workbench.results.results import Results
-from workbench.workflows.compare import check_share
 from workbench.workflows.policy_loading import PolicySource, read_unbound
 from workbench.workflows.score import score_policies
 from workbench.workflows.sweep import sweep

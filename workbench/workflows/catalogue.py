@@ -72,12 +72,8 @@ class Catalogue:
         if reason := reason or family.reject(kernel.config, arch, signature):
             return reason
         violations = (rule.violation(problem) for rule in family.constraints(kernel.config, arch, signature))
-        return (
-            next(
-                filter(None, violations), "it did not run on this shape" * (shape_of(problem) in kernel.never)
-            )
-            or None
-        )
+        never = "it did not run on this shape" if shape_of(problem) in kernel.never else None
+        return next(filter(None, violations), never)
 
     def _kernel(self, problem: Problem, wish: Wish) -> Candidate | str:
         """Or why there is none."""

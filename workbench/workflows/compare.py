@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import pandas as pd
 
 from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
+from workbench.model.arguments import check_number, check_share
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import MODES
 from workbench.results.results import Results, store_path
@@ -17,7 +17,6 @@ from workbench.workflows.cell_files import read_cells
 from workbench.workflows.comparison import Comparison
 from workbench.workflows.duel import Terms, duel
 from workbench.workflows.sides import chosen, compare_rows, under_one_name
-from workbench.workflows.sweep import _check_number as check_number
 from workbench.workflows.target import FamilySource
 from workbench.workflows.variants import VariantSource, load_variants
 
@@ -83,12 +82,6 @@ def compare(
         problems, space, dtype, layout, max_instances, mode or MODES[0], int(seed), kernel_timeout_s
     )
     return duel(load_variants(old, new, families[0] if families else None), terms, threshold, progress)
-
-
-def check_share(name: str, value: object) -> None:
-    """A percentage in its place would make a check that nothing can fail."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
-        raise InputError(f"{name} cannot be {value!r}; accepted: a share between 0 and 1, as 0.05 is 5%")
 
 
 def _rows(source: object) -> pd.DataFrame:

@@ -23,7 +23,7 @@ from workbench.results.winners import uncertainty
 from workbench.workflows.catalogue import Catalogue
 from workbench.workflows.execution import Controls, Execution
 from workbench.workflows.narrowing import NarrowedPlan
-from workbench.workflows.plan import _check_memory
+from workbench.workflows.plan import check_memory
 from workbench.workflows.target import Target
 
 MAX_POLICIES = FINALISTS - 1
@@ -51,7 +51,7 @@ def confirm(
     problems = tuple(dict.fromkeys(problem for problem, _ in cells))
     if absent := [kernel for _, kernel in cells if kernel.family not in families]:
         raise InputError(f"cannot run {absent[0].name}: give its family, or its kernel file, with --family")
-    _check_memory(problems, target)
+    check_memory(problems, target)
     shared = cache(lambda name, config, signature: Kernel(families[name], config, signature))
     chosen: dict[Problem, list[tuple[Kernel, str | None]]] = {problem: [] for problem in problems}
     for (problem, kernel), reason in zip(

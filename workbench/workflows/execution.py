@@ -16,13 +16,12 @@ from workbench.engine.seats import Setup
 from workbench.engine.tenants import TenantWatch
 from workbench.model.errors import StoreError
 from workbench.model.problem import Problem
+from workbench.model.reading import NO_MODE
 from workbench.results.store import Store
 from workbench.workflows.ledger import Ledger, share_out
 from workbench.workflows.plan import Plan
 from workbench.workflows.progress import Progress
 from workbench.workflows.spread import Spread
-
-_NO_MODE = "none"
 
 Jobs = Mapping[Setup, Sequence[Job]]
 
@@ -38,7 +37,7 @@ class Execution:
     def __init__(self, plan: Plan, settings: Settings, path: Path, fresh: bool) -> None:
         """Where the target is spread, each seat puts its own architecture and device in `settings`."""
         self._plan, self._settings, self._path = plan, settings, path
-        self._mode = _NO_MODE if settings.device is None else settings.mode
+        self._mode = NO_MODE if settings.device is None else settings.mode
         self._progress = Progress(run=0, cells=0, resumed=0)
         if spread := plan.target.spread:
             self._seats = Counter(seat.setup for seat in spread.seats)
@@ -96,11 +95,8 @@ class Execution:
             ledger.store_skipped(store)
 
     def _measure(self, store: Store, jobs: Jobs, controls: Controls) -> str:
-        progress, (ledger,), watch = (
-            self._progress,
-            self._ledgers.values(),
-            TenantWatch(self._settings.device),
-        )
+        (ledger,) = self._ledgers.values()
+        progress, watch = self._progress, TenantWatch(self._settings.device)
         with closing(Engine(jobs[ledger.setup], self._settings)) as engine:
 
             def step(wait_s: float) -> bool:

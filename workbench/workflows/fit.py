@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.families.base import Family
 from workbench.formats.problems import ProblemSource, load_problems
+from workbench.model.arguments import check_number
 from workbench.model.datatypes import datatype
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
@@ -24,7 +25,6 @@ from workbench.workflows.catalogue import Catalogue
 from workbench.workflows.evidence import Evidence, gather
 from workbench.workflows.notes import warn
 from workbench.workflows.policy_loading import PolicySource, read_unbound
-from workbench.workflows.sweep import _check_number as check_number
 from workbench.workflows.target import FamilySource, load_family
 
 _TREE_KERNELS = 16

@@ -11,6 +11,7 @@ from workbench.engine import protocol
 from workbench.engine.cells import Job, Kernel, Settings
 from workbench.engine.footprint import operand_sets
 from workbench.engine.seats import Setup
+from workbench.model.reading import NO_MODE
 from workbench.results.database import Database
 from workbench.results.store import Store
 from workbench.workflows.ledger import Ledger
@@ -52,7 +53,7 @@ def forecast(plan: Plan, settings: Settings, path: Path, fresh: bool) -> Forecas
     jobs = [Job(problem, [kernel for kernel, illegal in own if not illegal]) for problem, own in cells]
     legal, built, compile_s = sum(len(job.todo) for job in jobs), set[tuple[str, str]](), None
     if path.exists():
-        ledger = Ledger(plan, setup, settings.mode if device else "none", fresh, Progress(0, 0, 0))
+        ledger = Ledger(plan, setup, settings.mode if device else NO_MODE, fresh, Progress(0, 0, 0))
         with closing(Store(path)) as store:
             jobs = [ledger.resume(store, problem) for problem in plan.problems]
         built, compile_s = _earlier_builds(path, plan)

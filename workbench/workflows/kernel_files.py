@@ -40,7 +40,7 @@ def cached_family(name: str, source_hash: str) -> UserFamily | None:
 
 
 def aliases_of(family: object) -> Mapping[str, str]:
-    return family._description.aliases if isinstance(family, UserFamily) else {}
+    return family.description.aliases if isinstance(family, UserFamily) else {}
 
 
 def rejections(family: UserFamily, cells: Sequence[tuple[Problem, Config]]) -> list[str | None]:
@@ -84,7 +84,7 @@ class _Reject:
     """Only in a worker: this imports the file."""
 
     def __init__(self, family: UserFamily) -> None:
-        description = family._description
+        description = family.description
         folder = family.build(Config(), CPU, Problem(1, 1, 1, "fp32").signature).folder
         assert isinstance(folder, Path)
         module = Snapshot(folder, description.main, description.import_roots).module

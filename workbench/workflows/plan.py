@@ -95,7 +95,7 @@ def _plan(
             raise InputError(f"{idle[0]} is built only as it runs, so it cannot be in a compile-only sweep")
     else:
         families = with_baseline(families)
-        _check_memory(listed, target)
+        check_memory(listed, target)
 
     expansions = {}
     for family in families:
@@ -137,7 +137,7 @@ def _expand(
     return expansion
 
 
-def _check_memory(problems: Sequence[Problem], target: Target) -> None:
+def check_memory(problems: Sequence[Problem], target: Target) -> None:
     device = min(target.devices, key=lambda device: device.memory_bytes)
     for problem in problems:
         if (needed := footprint_bytes(problem, device)) > device.memory_bytes:

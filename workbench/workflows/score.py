@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from workbench.formats.problems import ProblemSource
+from workbench.model.arguments import check_number
 from workbench.model.errors import InputError
 from workbench.model.reading import BASELINE
 from workbench.policies.fitted import FittedPolicy
@@ -17,7 +18,6 @@ from workbench.workflows.confirmed_trials import confirmed_trials
 from workbench.workflows.fit import checked_filters, families_named
 from workbench.workflows.policy_loading import PolicySource, read_unbound
 from workbench.workflows.score_setting import notes, setting
-from workbench.workflows.sweep import _check_number as check_number
 from workbench.workflows.target import FamilySource
 from workbench.workflows.trials import Request, stored_trials
 

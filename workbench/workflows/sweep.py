@@ -15,6 +15,7 @@ from workbench.engine.cells import Settings
 from workbench.engine.cluster.connection import connected
 from workbench.formats.problems import ProblemSource
 from workbench.formats.sweep_file import SpaceSource
+from workbench.model.arguments import check_number
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import MODES
 from workbench.model.wording import counted
@@ -81,14 +82,14 @@ def sweep(
     started = time.monotonic()
     if mode not in MODES:
         raise unknown("mode", mode, MODES)
-    _check_number("seed", seed, int, least=0)
-    _check_number("kernel_timeout_s", kernel_timeout_s, float, least=0.001)
+    check_number("seed", seed, int, least=0)
+    check_number("kernel_timeout_s", kernel_timeout_s, float, least=0.001)
     if max_instances is not None:
-        _check_number("max_instances", max_instances, int, least=1)
+        check_number("max_instances", max_instances, int, least=1)
     if time_budget_s is not None:
-        _check_number("time_budget_s", time_budget_s, float, least=0.001)
+        check_number("time_budget_s", time_budget_s, float, least=0.001)
     if top_k is not None:
-        _check_number("top_k", top_k, int, least=1)
+        check_number("top_k", top_k, int, least=1)
     elif policy is not None:
         raise InputError("a policy guides a sweep only together with top_k")
 
@@ -127,13 +128,6 @@ def describe(plan: Plan) -> str:
     where = plan.target.spread or plan.target.device or f"{plan.target.arch.name}, compile only"
     kernels, problems = counted(plan.kernel_count, "kernel"), counted(len(plan.problems), "problem")
     return f"{names}: {kernels}{rejected} x {problems} on {where}"
-
-
-def _check_number(name: str, value: object, kind: type, least: float) -> None:
-    usable = hasattr(value, "__index__" if kind is int else "__float__") and not isinstance(value, bool)
-    if not usable or not least <= float(value) < 2**63:  # type: ignore[arg-type]
-        accepted = "whole numbers" if kind is int else "numbers"
-        raise InputError(f"{name} cannot be {value!r}; accepted: {accepted} from {least}")
 
 
 @contextmanager

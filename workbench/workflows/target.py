@@ -56,13 +56,8 @@ def choose_target(
 ) -> Target:
     """`devices` and `client` are those of `sweep`."""
     site = open_site(devices, client)
-    given: list[Any] = (
-        list(dict.fromkeys(family))
-        if isinstance(family, list | tuple)
-        else []
-        if family is None
-        else [family]
-    )
+    listed: Sequence[Any] = family if isinstance(family, list | tuple) else [family] * (family is not None)
+    given = list(dict.fromkeys(listed))
     families = [load_family(source, site) for source in given]
     names = [family.name for family in families]
     if twice := [name for name in names if names.count(name) > 1]:

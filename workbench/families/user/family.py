@@ -32,7 +32,7 @@ class UserFamily(Family):
         self.name = PurePosixPath(description.main).name
         self.kind = description.kind
         self.layouts = description.layouts
-        self._description = description
+        self.description = description
         ours = {theirs: knob for knob, theirs in description.aliases.items()}
         self._space = SearchSpace(
             tuple(
@@ -48,7 +48,7 @@ class UserFamily(Family):
                 raise InputError(f"SPACE has the knob {theirs!r}, but the kernel takes no such keyword")
 
     def dtypes(self, arch: Architecture) -> tuple[str, ...]:
-        return self._description.dtypes if arch.kind == self.kind else ()
+        return self.description.dtypes if arch.kind == self.kind else ()
 
     def knobs(self, arch: Architecture, dtype: str) -> tuple[Knob, ...]:
         return tuple(
@@ -60,11 +60,11 @@ class UserFamily(Family):
         return self._space
 
     def fuses(self, signature: Signature) -> bool:
-        keywords = self._description.keywords
+        keywords = self.description.keywords
         return keywords is None or "operands" in keywords or set(signature.d_operands) <= set(keywords)
 
     def roundings(self, config: Config, signature: Signature) -> int:
-        return self._description.roundings
+        return self.description.roundings
 
     def kernel_name(self, config: Config, signature: Signature) -> str:
         return "_".join(
@@ -89,9 +89,9 @@ class UserFamily(Family):
         return Artifact(config, arch, signature, folder / "sources", {})
 
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
-        snapshot = _snapshot(artifact.folder, self._description.main, self._description.import_roots)
+        snapshot = _snapshot(artifact.folder, self.description.main, self.description.import_roots)
         snapshot.activate()
-        module, aliases = snapshot.module, self._description.aliases
+        module, aliases = snapshot.module, self.description.aliases
         config = {aliases.get(knob, knob): value for knob, value in artifact.config.items()}
         if hasattr(module, "reject") and (reason := module.reject(operands.problem, **config)):
             raise UnsupportedError(reason if isinstance(reason, str) else "its reject() said no")
@@ -107,7 +107,7 @@ class UserFamily(Family):
         return partial(_launch, snapshot, call)
 
     def source_text(self, artifact: Artifact) -> str:
-        return self.sources.text(self._description.main)
+        return self.sources.text(self.description.main)
 
 
 _snapshot = cache(Snapshot)

@@ -1,0 +1,1 @@
+"""What the notebooks in `notebooks/benchmarks/` call. No part of the public surface."""
