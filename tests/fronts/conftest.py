@@ -9,6 +9,7 @@ import time
 import pytest
 
 HEATMAP = ".gw-view-heatmap .js-plotly-plot"
+STARVED = "[anywidget] Failed to initialize model"
 
 
 class Lab:
@@ -28,6 +29,22 @@ class Lab:
     def wait_for_kernel(self):
         idle = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         self.page.wait_for_function(idle)
+
+    def reload_until(self, selector, tries=4):
+        """anywidget gives a model two seconds, which a browser that shares its core can miss. Only then is
+        the page loaded again.
+        """
+        before = len(self.console_errors)
+        for _ in range(tries):
+            del self.console_errors[before:]
+            self.page.reload()
+            deadline = time.monotonic() + 120
+            while not any(STARVED in error for error in self.console_errors[before:]):
+                if self.page.locator(selector).count():
+                    return
+                assert time.monotonic() < deadline, self.console_errors
+                self.page.wait_for_timeout(200)
+        pytest.fail(self.console_errors[-1])
 
     def heatmap_values(self):
         cells = self.page.evaluate(f"document.querySelector('{HEATMAP}')?.data?.[1]?.z ?? []")

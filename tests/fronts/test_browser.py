@@ -65,8 +65,7 @@ def test_choose_run_click_fit_download_and_reload(lab, write):
     lab.open_tab("Heatmap")
     lab.command("docmanager:save")
     page.wait_for_function("!window.jupyterapp.shell.currentWidget.context.model.dirty")
-    page.reload()
-    page.wait_for_selector(".gw-view-heatmap .heatmap-label:has-text('★')")
+    lab.reload_until(".gw-view-heatmap .heatmap-label:has-text('★')")
     assert lab.heatmap_values() == shown
 
     hung = write("hung.py", 'import time\nDEVICE = "cpu"\ndef gemm(a, b, out):\n    time.sleep(600)\n')
