@@ -255,5 +255,8 @@ def test_a_file_above_the_limit_is_refused_packed_or_not(tmp_path, monkeypatch):
 
 
 def test_precision_is_the_datatype_where_it_names_one_and_no_other_column_does():
-    tables = ("precision\n8,8,8,FP8", "precision\n8,8,8,ieee", "precision,dtype\n8,8,8,fp32,bf16")
-    assert [load_problems(f"M,N,K,{table}")[0].dtype for table in tables] == ["fp8", None, "bf16"]
+    assert load_problems("M,N,K,precision,dtype\n8,8,8,fp32,bf16")[0].dtype == "bf16"
+    with pytest.warns(UserWarning, match="names no datatype|takes fp64"):
+        problems = load_problems("M,N,K,precision\n8,8,8,FP8\n9,9,9,ieee\n7,7,7,fp64")
+    assert [(problem.M, problem.dtype) for problem in problems] == [(8, "fp8"), (9, None)]
+    assert ["names no datatype" in problems.notes[0], "takes fp64" in problems.notes[1]] == [True, True]

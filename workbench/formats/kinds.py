@@ -49,6 +49,11 @@ def type_name(text: str) -> str:
         return name
 
 
+def names_a_type(text: str) -> bool:
+    """Whether or not any kernel here takes it."""
+    return (name := type_name(text)) in (*DATATYPES, "tf32") or bool(_FOREIGN.fullmatch(name))
+
+
 def kind_of(
     inputs: Iterable[str | None],
     output: str | None = None,

@@ -9,12 +9,11 @@ from operator import itemgetter
 from typing import Any
 
 from workbench.formats import cells, hipblaslt
-from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, type_name, unusable
+from workbench.formats.kinds import BATCHED, GROUPED, Kind, kind_of, names_a_type, unusable
 from workbench.formats.notes import Notes
 from workbench.formats.repeats import without_repeats
 from workbench.formats.table import Table
 from workbench.formats.tally import Sizes, Tally
-from workbench.model.datatypes import DATATYPES
 from workbench.model.errors import InputError, one_line
 from workbench.results import columns
 
@@ -122,9 +121,14 @@ def kind_in(given: Mapping[str, str]) -> Kind:
     bias, fast = (cells.truth(given.get(name, "false"), name) for name in ("bias", "fast_accumulation"))
     d_operands = [name.strip().lower() for name in given.get("d_operands", "").split("+") if name.strip()]
     quantized = given.get("q_dtype_w")  # Beside it, AITER's dtype is that of the output.
-    precision = type_name(given.get("precision", ""))  # Beside a dtype, or as Triton's "ieee", it is a knob.
+    dtype = quantized or given.get("dtype")
+    if not dtype and (precision := given.get("precision")):
+        if not names_a_type(precision):  # Such as Triton's "ieee".
+            kind = kind_in({name: text for name, text in given.items() if name != "precision"})
+            return replace(kind, note=kind.note or "with a precision that names no datatype, left unset")
+        dtype = precision
     return kind_of(
-        [quantized or given.get("dtype") or (precision if precision in DATATYPES else None)],
+        [dtype],
         given.get("out_dtype", given.get("dtype") if quantized else None),
         given.get("layout", layout),
         d_operands + ["bias"] * bias,
