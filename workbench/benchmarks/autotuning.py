@@ -1,6 +1,5 @@
 """`triton.autotune` on a sweep's own kernels, for the benchmark that compares the two."""
 
-import json
 import time
 import timeit
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from workbench.numerics.arrays import NumpyArrays, TorchArrays
 from workbench.numerics.inputs import as_operands, draw_inputs
 from workbench.results.frames import problem_of
 from workbench.results.results import Results
+from workbench.workflows.alternation import stored_kernel
 from workbench.workflows.target import choose_target
 
 
@@ -36,18 +36,19 @@ def autotune(swept: Results, shapes: Sequence[Problem]) -> Autotuned:
     target = choose_target(rows["family"].iloc[0], None, compile_only=False)
     family, arch, on_gpu = target.families[0], target.arch, target.arch.kind == "gpu"
     arrays = TorchArrays("cuda") if on_gpu else NumpyArrays()
-    order = [knob.name for knob in family.knobs(arch, rows["dtype"].iloc[0])]
     winners, cells, seconds = {}, 0, 0.0
     for m, n, k in ((shape.M, shape.N, shape.K) for shape in shapes):
         own = rows[(rows["M"] == m) & (rows["N"] == n) & (rows["K"] == k)].to_dict("records")
         problem = problem_of(own[0])
         out = arrays.empty((m, n), problem.signature.out_dtype)
         operands = as_operands(problem, draw_inputs(problem, arrays, arch.fp8), out)
-        configs = [Config(dict.fromkeys(order) | json.loads(row["config"])) for row in own]
-        launches = [family.bind(family.build(c, arch, family.signature(problem)), operands) for c in configs]
+        kernels = [stored_kernel(family, row["config"], problem, arch) for row in own]
+        launches = [
+            family.bind(family.build(each.config, arch, each.signature), operands) for each in kernels
+        ]
         started = time.monotonic()
-        winners[m, n, k] = configs[_fastest(launches, None if on_gpu else _on_the_host)]
-        cells, seconds = cells + len(configs), seconds + time.monotonic() - started
+        winners[m, n, k] = kernels[_fastest(launches, None if on_gpu else _on_the_host)].config
+        cells, seconds = cells + len(kernels), seconds + time.monotonic() - started
     return Autotuned(winners, cells, seconds)
 
 

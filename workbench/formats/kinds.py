@@ -67,7 +67,7 @@ def kind_of(
     names = list(dict.fromkeys(type_name(name) for name in inputs if name))
     written = type_name(output) if output else None
     for what, name in [*(("dtype", name) for name in names), ("out_dtype", written)]:
-        if strict and name and name != "tf32" and not _FOREIGN.fullmatch(name):
+        if strict and name and not names_a_type(name):
             datatype(name, what)
     if len(names) > 1:
         return unusable(f"no kernel here multiplies {names[0]} by {names[1]}")

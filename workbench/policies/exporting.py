@@ -53,13 +53,11 @@ def export(
 
 
 def _shapes(policy: FittedPolicy, problems: ProblemSource) -> list[Shape]:
-    listed = load_problems(problems)
+    listed, scope = load_problems(problems), policy.scope
     for problem in listed:
-        scope = policy.scope  # An epilogue may differ: a model's layers have a bias only here and there.
-        if not scope.covers(problem) and (problem.dtype or scope.dtype, problem.layout) != (
-            scope.dtype,
-            scope.layout,
-        ):
+        # An epilogue may differ: a model's layers have a bias only here and there.
+        alike = problem.dtype in (None, scope.dtype) and problem.layout == scope.layout
+        if not alike and not scope.covers(problem):
             kind = ", ".join(filter(None, (problem.dtype, problem.layout)))
             raise InputError(f"{problem} is in {kind}, and the policy covers {scope.what}")
     return list(dict.fromkeys(map(shape_of, listed)))

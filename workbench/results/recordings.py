@@ -1,12 +1,12 @@
 """The measurements that come with the workbench. Their names stand wherever a store's path does."""
 
-import hashlib
 import lzma
 from pathlib import Path
 
 from workbench.model.errors import unknown
 from workbench.model.paths import bundled
 from workbench.toolchains.cache import Figures, cached_build
+from workbench.toolchains.sources import digest
 
 PREFIX = "recorded:"
 _SUFFIX = ".db.xz"
@@ -28,7 +28,7 @@ def recording(name: str) -> Path:
         (folder / file).write_bytes(lzma.decompress(packed))
         return {}
 
-    return cached_build("recording", [file, hashlib.sha256(packed).hexdigest()], unpack)[0] / file
+    return cached_build("recording", [file, digest(packed)], unpack)[0] / file
 
 
 def is_recording(path: Path) -> bool:

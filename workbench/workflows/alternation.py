@@ -11,6 +11,7 @@ from workbench.engine.cells import Job, Kernel, Settings
 from workbench.engine.engine import Engine
 from workbench.engine.protocol import FINALISTS
 from workbench.families.base import Family
+from workbench.model.architecture import Architecture
 from workbench.model.config import Config
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE
@@ -39,7 +40,7 @@ def time_in_turn(
         for cell in (records[place] for place in places):
             # No two problems share a Kernel. The engine takes jobs in the order of their builds, so it then
             # finishes one problem before it sets up the next.
-            kernel = _kernel(family_of(cell), cell["config"], problem, settings)
+            kernel = stored_kernel(family_of(cell), cell["config"], problem, settings.arch)
             cell_of[kernel] = cell
             parties.setdefault(tuple(cell[name] for name in together), []).append(kernel)
         # As if they had tied in screening, which sends them straight to the final.
@@ -64,10 +65,10 @@ def time_in_turn(
     return pd.DataFrame(records).astype(dict.fromkeys(figures, float))
 
 
-def _kernel(family: Family, config: str, problem: Problem, settings: Settings) -> Kernel:
-    """With its knobs in the family's order, as the build cache knows it."""
+def stored_kernel(family: Family, config: str, problem: Problem, arch: Architecture) -> Kernel:
+    """From a row's config, with its knobs in the family's order, as the build cache knows it."""
     signature, values = family.signature(problem), json.loads(config)
-    knobs = [knob.name for knob in family.knobs(settings.arch, signature.dtype) if knob.name in values]
+    knobs = [knob.name for knob in family.knobs(arch, signature.dtype) if knob.name in values]
     return Kernel(family, Config(dict.fromkeys(knobs) | values), signature)
 
 
