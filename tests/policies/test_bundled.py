@@ -14,6 +14,7 @@ from workbench.policies.bundled import bundled_policies
 from workbench.policies.candidate import VENDOR
 from workbench.results import columns
 from workbench.results.recordings import recording, recordings
+from workbench.workflows.notes import PolicyWarning
 
 DENSE, LAYERS = "recorded:h100-dense", "recorded:h100-layers"
 FIGURES = bundled("docs", "figures.md").read_text()
@@ -143,3 +144,13 @@ def test_a_recordings_name_serves_in_commands_imports_and_plots(db, tmp_path, ca
     assert by_name.data[1].text == read_back.data[1].text
     with pytest.raises(workbench.InputError, match="no column dtype"):
         workbench.plots.speedups(rows[["M", "N", "K", "latency_us"]])
+
+
+def test_another_vendors_config_is_not_completed_with_defaults():
+    pytest.importorskip("torch", reason="torch is not installed")
+    from workbench.runtime.kernels import build_if_legal
+
+    family, problem = builtin_family("triton"), workbench.Problem(256, 256, 256, "bf16")
+    for_amd = Config({knob.name: knob.default[0] for knob in family.knobs(architecture("gfx942"), "bf16")})
+    with pytest.warns(PolicyWarning, match="has other knobs on sm_90"):
+        assert build_if_legal(family, for_amd, problem, architecture("sm_90")) is None

@@ -67,9 +67,11 @@ def build_if_legal(family: Family, config: Config, problem: Problem, arch: Archi
     if datatype_violation(problem) or family.reject_signature(arch, signature):
         return None
     knobs = [knob for knob in family.knobs(arch, signature.dtype) if knob.closed]
-    # A knob that is newer than the policy takes the one value that a sweep would give it.
-    config = Config({knob.name: knob.default[0] for knob in knobs if len(knob.default) == 1} | dict(config))
-    if not config.keys() >= {knob.name for knob in knobs}:
+    names = {knob.name for knob in knobs}
+    if config.keys() < names:  # A knob that is newer than the policy takes the value that a sweep gives it.
+        usual = {knob.name: knob.default[0] for knob in knobs if len(knob.default) == 1}
+        config = Config(usual | dict(config))
+    if not config.keys() >= names:
         warn_once(f"{family.name} has other knobs on {arch.name} than {config.key}, so PyTorch does its part")
         return None
     if family.reject(config, arch, signature) or any(
