@@ -35,8 +35,7 @@ def pretend_cuda():
     stream = SimpleNamespace(cuda_stream=STREAM, query=lambda: True)
     torch.cuda.device = lambda device: contextlib.nullcontext()
     torch.cuda.is_current_stream_capturing = lambda: False
-    torch.cuda.current_device = lambda: None
-    torch.cuda.current_stream = lambda: stream
+    torch.cuda.current_stream = lambda device=None: stream
     torch.cuda.get_device_properties = lambda device: SimpleNamespace(multi_processor_count=PROCESSORS)
 
 
@@ -57,6 +56,16 @@ def last_launch(stub):
         "parameters": bytes(parameters).hex(),
     }
     ctypes.memset(parameters, 0, len(parameters))
+    return found
+
+
+def in_workspace(found, addresses):
+    """The launch, with these addresses in place of its own workspace's."""
+    for own, other in zip(
+        (buffer.data_ptr() for buffer in seen.workspace[1].values()), addresses, strict=True
+    ):
+        own, other = (address.to_bytes(8, "little").hex() for address in (own, other))
+        found["parameters"] = found["parameters"].replace(own, other)
     return found
 
 
@@ -114,11 +123,11 @@ def run(case, folder):
     others = as_operands(problem, draw_inputs(problem, arrays, arch.fp8), torch.empty_like(out))
     tensors = {"a": operands.a, "b": operands.b, "out": out, **operands.extras}
     family.movable(artifact, others).launch({name: x.data_ptr() for name, x in tensors.items()}, STREAM)
-    report["moved"] = last_launch(stub)
-    buffers = (buffer.data_ptr() for buffer in seen.workspace[1].values())
-    for own, bound in zip(buffers, report["addresses"][3:], strict=True):  # Its workspace is its own.
-        own, bound = (address.to_bytes(8, "little").hex() for address in (own, bound))
-        report["moved"]["parameters"] = report["moved"]["parameters"].replace(own, bound)
+    report["moved"] = in_workspace(last_launch(stub), report["addresses"][3:])
+    first, second = family.bind_each(artifact, [others, operands])
+    for name, rotated in (("first", first), ("second", second), ("first_again", first)):
+        rotated()
+        report[name] = in_workspace(last_launch(stub), report["addresses"][3:])
 
     status = ctypes.c_int.in_dll(stub, "launch_status")
     status.value = 700

@@ -197,3 +197,9 @@ def test_a_binary_that_does_not_fit_is_refused_before_it_is_loaded(tmp_path, sha
 @pytest.mark.parametrize("name", CASES)
 def test_a_moved_launch_gets_the_arguments_of_a_bound_one(reports, name):
     assert reports[name]["moved"] == reports[name]["ours"]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_launch_of_a_rotation_gets_its_own_operands(reports, name):
+    report = reports[name]
+    assert report["first"] == report["first_again"] != report["second"] == report["ours"]

@@ -51,14 +51,15 @@ class Bench:
     def enter(self, family: Family, artifact: Artifact, sample_us: float) -> Trial:
         """Checks one plain launch, then records a replay that lasts about `sample_us`."""
         roundings = family.roundings(artifact.config, artifact.signature)
-        launches = [family.bind(artifact, self.arena.sets[0])]
+        bound = family.bind_each(artifact, self.arena.sets)
+        launches = [next(bound)]
         self.arena.poison()
         # An overestimate, by whatever the kernel compiles or loads on its first call.
         (estimate_us,) = self.timer.sample(Replay(launches[0], 1, "single"), 0)
         _finish(launches)
         _require(self.arena.verify_first(roundings))
 
-        launches += [family.bind(artifact, operands) for operands in self.arena.sets[1:]]
+        launches += bound
         replay = None
         for _ in range(2):
             rotations = math.ceil(sample_us / (len(launches) * max(estimate_us, _QUICKEST_LAUNCH_US)))

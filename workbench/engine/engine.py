@@ -13,6 +13,7 @@ from workbench.engine.finals import finalists
 from workbench.engine.lock import DeviceLock
 from workbench.engine.messages import Entry, Request
 from workbench.engine.runner import Runner
+from workbench.engine.spare import drop_spare
 from workbench.families.base import Artifact
 from workbench.model.reading import BASELINE, Reading, Stage, Status
 
@@ -97,7 +98,10 @@ class Engine:
         return outcomes
 
     def close(self) -> None:
+        """A sweep that is cut short leaves no process behind. A finished one leaves the spare worker."""
         self._resources.close()
+        if not self.finished:
+            drop_spare()
 
     def _await_builds(self, progress: _Progress, kernels: Sequence[Kernel]) -> None:
         for kernel in kernels:

@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Iterator
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any
 
 from workbench.engine.messages import Measured, Request, Working
+from workbench.engine.spare import prepare_spare, take_worker
 from workbench.engine.worker import Message, Worker
 from workbench.model.device import Device
 from workbench.model.errors import ToolchainError, WorkbenchError, one_line
@@ -14,7 +14,6 @@ from workbench.model.reading import Reading, Status
 
 _SET_UP_TIMEOUT_S = 900
 """For what is no kernel's doing: imports from a slow disk, or a large reference on one core."""
-_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
 
 _session: Any = None
 """In the worker, its Session."""
@@ -25,7 +24,6 @@ class Runner:
         self._device = device
         self._mode = mode
         self._worker: Worker | None = None
-        self._spare: Worker | None = None
         self._starting_calls = 0
         self._request: Request | None = None
         self._answered: set[int] = set()
@@ -48,7 +46,7 @@ class Runner:
 
     def start(self) -> None:
         if self._worker is None:
-            self._worker, self._spare = self._spare or self._new_worker(), None
+            self._worker = take_worker(self._device.kind)
             self._worker.submit(_open, self._device, self._mode)
             self._starting_calls = 2
             self._allow(_SET_UP_TIMEOUT_S)
@@ -69,8 +67,8 @@ class Runner:
             yield from self._give_up(Status.TIMEOUT, f"no answer in {self._allowed_s:g} s")
 
     def close(self) -> None:
-        for worker in filter(None, (self._worker, self._spare)):
-            worker.close()
+        if self._worker is not None:
+            self._worker.close()
 
     def _handle(self, message: Message) -> Iterator[tuple[int, Reading]]:
         if isinstance(message.value, Working):
@@ -84,7 +82,7 @@ class Runner:
         elif message.kind == "returned" and self._starting_calls:
             self._starting_calls -= 1
             if not self._starting_calls and self._device.kind == "gpu":
-                self._spare = self._new_worker()  # Importing torch takes seconds: have that done beforehand.
+                prepare_spare(self._device.kind)
         elif message.kind == "returned":
             self._request = None
         elif isinstance(message.value, WorkbenchError):
@@ -109,15 +107,6 @@ class Runner:
 
     def _allow(self, seconds: float) -> None:
         self._heard_at, self._allowed_s = time.monotonic(), seconds
-
-    def _new_worker(self) -> Worker:
-        worker = Worker(dict.fromkeys(_THREAD_VARIABLES, "1"))
-        worker.submit(_preload, self._device.kind)
-        return worker
-
-
-def _preload(kind: str) -> None:
-    import_module("workbench.engine.gpu_timer" if kind == "gpu" else "workbench.engine.session")
 
 
 def _open(device: Device, mode: str) -> None:

@@ -54,6 +54,10 @@ class Worker:
         theirs.close()
         os.close(lifeline)
 
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
         with suppress(ConnectionError):  # Its death is the next message.
             self.connection.send((function, arguments))

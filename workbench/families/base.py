@@ -2,7 +2,7 @@
 
 import inspect
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -103,6 +103,10 @@ class Family(ABC):
     @abstractmethod
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
         """Does all the untimed set-up. The launch keeps alive whatever it needs."""
+
+    def bind_each(self, artifact: Artifact, copies: Sequence[Operands]) -> Iterator[Launch]:
+        """For operands that differ only in their addresses, and launches that never overlap."""
+        return (self.bind(artifact, operands) for operands in copies)
 
     def movable(self, artifact: Artifact, like: Operands) -> Movable | None:
         """For any operands with the sizes and strides of `like`, at addresses that divide by 16.

@@ -1,7 +1,7 @@
 """The `triton` family."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -137,7 +137,10 @@ class TritonFamily(Family):
         return Artifact(config, arch, signature, *cached_build(arch.name, key, make))
 
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
-        return launch.bind(artifact, operands)
+        return next(self.bind_each(artifact, [operands]))
+
+    def bind_each(self, artifact: Artifact, copies: Sequence[Operands]) -> Iterator[Launch]:
+        return launch.bind_each(artifact, copies)
 
     def movable(self, artifact: Artifact, like: Operands) -> Movable:
         return launch.movable(artifact, like)

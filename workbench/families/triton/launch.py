@@ -1,8 +1,9 @@
 """Binding a built kernel to torch tensors."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from workbench.families.base import Artifact, Launch, Movable, UnsupportedError
@@ -34,22 +35,23 @@ _counters: dict[tuple[Any, int], dict[int, Array]] = defaultdict(dict)
 """By device and stream."""
 
 
-def bind(artifact: Artifact, operands: Operands) -> Launch:
+def bind_each(artifact: Artifact, copies: Sequence[Operands]) -> Iterator[Launch]:
+    """They share their arguments and workspace: moving the addresses costs far less than binding again."""
     import torch
 
-    device = operands.out.device
+    first, device = copies[0], copies[0].out.device
     prepared = _prepared_on(artifact, device)
-    buffers = workspace(prepared.instance, operands.problem, device)
-    on_stream, _ = _bound(prepared, operands, {name: buffer.data_ptr() for name, buffer in buffers.items()})
+    buffers = workspace(prepared.instance, first.problem, device)
+    on_stream, places = _bound(prepared, first, {name: each.data_ptr() for name, each in buffers.items()})
 
-    def launch(_alive: object = (operands, buffers)) -> None:
-        if torch.cuda.current_device() == device.index:
-            on_stream(torch.cuda.current_stream().cuda_stream)
-        else:
-            with torch.cuda.device(device):
-                on_stream(torch.cuda.current_stream().cuda_stream)
+    def launch(addresses: Mapping[str, int], _alive: object = (copies, buffers)) -> None:
+        with torch.cuda.device(device.index):
+            places.move(addresses)
+            on_stream(torch.cuda.current_stream(device.index).cuda_stream)
 
-    return launch
+    for operands in copies:
+        tensors = {"a": operands.a, "b": operands.b, "out": operands.out, **operands.extras}
+        yield partial(launch, {name: tensor.data_ptr() for name, tensor in tensors.items()})
 
 
 def movable(artifact: Artifact, like: Operands) -> Movable:

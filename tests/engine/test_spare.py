@@ -1,0 +1,64 @@
+"""The worker that waits, with its imports done, for a crash or for the next sweep."""
+
+import os
+from contextlib import closing
+
+import psutil
+import pytest
+
+import workbench
+from workbench.engine import spare
+
+
+@pytest.fixture
+def start_spare(monkeypatch):
+    """The test calls it, since pytest changes the environment between a fixture and its test."""
+
+    def start():
+        before = set(psutil.Process().children())
+        for _ in range(2):
+            spare.prepare_spare("gpu")
+        (process,) = set(psutil.Process().children()) - before
+        return process
+
+    monkeypatch.setitem(spare._PRELOADED, "gpu", "json")
+    yield start
+    spare.drop_spare()
+
+
+def answer_of_the_next_worker(function, *arguments):
+    with closing(spare.take_worker("gpu")) as worker:
+        worker.submit(function, *arguments)
+        return [worker.connection.recv() for _ in range(2)][-1].value
+
+
+def test_the_spare_serves_once(start_spare):
+    waiting = start_spare()
+    assert answer_of_the_next_worker(os.getpid) == waiting.pid != answer_of_the_next_worker(os.getpid)
+
+
+def test_a_spare_from_another_environment_is_not_used(start_spare, monkeypatch):
+    start_spare()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    assert answer_of_the_next_worker(os.getenv, "CUDA_VISIBLE_DEVICES") == "3"
+
+
+def test_a_spare_from_another_folder_is_not_used(start_spare, monkeypatch, tmp_path):
+    start_spare()
+    monkeypatch.chdir(tmp_path)
+    assert answer_of_the_next_worker(os.getcwd) == str(tmp_path)
+
+
+def test_a_spare_that_was_killed_is_not_used(start_spare):
+    waiting = start_spare()
+    waiting.kill()
+    os.waitid(os.P_PID, waiting.pid, os.WEXITED | os.WNOWAIT)
+    assert answer_of_the_next_worker(os.getpid) != waiting.pid
+
+
+def test_a_sweep_that_is_cut_short_leaves_no_spare(start_spare, db):
+    waiting = start_spare()
+    workbench.sweep("8x8x8", family="vendor", db=db, progress=False)
+    assert waiting.is_running()
+    workbench.sweep("9x9x9", family="vendor", db=db, time_budget_s=0.001, progress=False)
+    assert not waiting.is_running()
