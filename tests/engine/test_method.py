@@ -69,6 +69,16 @@ def test_hopeless_kernels_get_three_samples_and_hopeful_ones_more(measure):
     assert log[-1] == (5000, 1000)  # It rests for as long as the fastest kernel works.
 
 
+def test_a_long_first_replay_is_one_of_the_screening_samples(measure, monkeypatch):
+    burst = replace(
+        protocol.protocol_for("burst", "cpu"), long_replay_us=3000 * operand_sets(PROBLEM, cpu_device())[0]
+    )
+    monkeypatch.setattr(protocol, "protocol_for", lambda mode, kind: burst)
+    readings, log = measure([1000, 2000, 5000], Stage.SCREENING)
+    assert [len(reading.samples_us) for reading in readings] == [7, 3, 3]
+    assert [log.count((us, 1000)) for us in (2000, 5000)] == [3, 2]
+
+
 def test_finalists_alternate_in_an_order_that_the_seed_shuffles(measure):
     rounds = protocol.protocol_for("burst", "cpu").final_rounds
     orders = [

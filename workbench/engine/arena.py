@@ -18,6 +18,7 @@ _GUARD_BYTES = 4096
 _GUARD = 0x5A
 _NAN = 0xFF
 """A float of any width made of this byte is NaN."""
+_NAN_WORD = -1
 
 
 class Arena:
@@ -29,6 +30,7 @@ class Arena:
         self._pristine = self._draw()
         self._inputs = {name: self._guarded(x.nbytes) for name, x in self._pristine.items()}
         self._output = self._guarded(problem.output_bytes)
+        self._output_words = self._words(_body(self._output, problem.output_bytes))
         self._reset()
 
     @cached_property
@@ -44,7 +46,7 @@ class Arena:
 
     def poison(self) -> None:
         """Fills the outputs with NaN, so that no kernel can pass on what another wrote."""
-        _body(self._output, self.problem.output_bytes)[...] = _NAN
+        self._output_words[...] = _NAN_WORD
 
     def verify_first(self, roundings: int) -> Verdict:
         """After a launch on the first set alone. Damage to the other sets shows in `verify_all`."""
@@ -74,9 +76,7 @@ class Arena:
         for band in (slice(_GUARD_BYTES), slice(_GUARD_BYTES + self.problem.output_bytes, None)):
             yield self._output[:, band], _GUARD, "wrote outside its output"
         for name, x in self._pristine.items():
-            word = "int64" if x.nbytes % 8 == 0 else "uint8"
-            wanted = self._arrays.view(self._bytes(x), word)
-            found = self._arrays.view(_body(self._inputs[name], x.nbytes), word)
+            wanted, found = self._words(self._bytes(x)), self._words(_body(self._inputs[name], x.nbytes))
             for part in chunks(len(wanted), self._count):
                 yield found[:, part], wanted[part], f"modified its input {name}"
 
@@ -97,6 +97,10 @@ class Arena:
 
     def _guarded(self, nbytes: int) -> Array:
         return self._arrays.empty((self._count, nbytes + -nbytes % _GUARD_BYTES + 2 * _GUARD_BYTES), "uint8")
+
+    def _words(self, as_bytes: Array) -> Array:
+        """A GPU fills and compares strided memory an element at a time, so wide ones go much faster."""
+        return self._arrays.view(as_bytes, "int8" if as_bytes.shape[-1] % 8 else "int64")
 
     def _bytes(self, x: Array) -> Array:
         return self._arrays.view(x.reshape(-1), "uint8")

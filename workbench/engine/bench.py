@@ -38,6 +38,7 @@ class Trial:
     launches: list[Launch]
     replay: Replay
     estimate_us: float
+    """From the first replay."""
     samples_us: list[float] = field(default_factory=list)
     error: float | None = None
 
@@ -66,7 +67,7 @@ class Bench:
             wanted = launches * min(rotations, max(1, _MAX_LAUNCHES // len(launches)))
             if replay is None or replay.launches < _LONG_ENOUGH * len(wanted):
                 replay = self.timer.record(wanted)
-                (estimate_us,) = self.timer.sample(replay, 0)  # Never a sample: it includes the upload.
+                (estimate_us,) = self.timer.sample(replay, 0)
         assert replay is not None
         return Trial(artifact, roundings, launches, replay, estimate_us)
 

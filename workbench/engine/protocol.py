@@ -1,5 +1,6 @@
 """The numbers of the timing method, for each mode."""
 
+import math
 from dataclasses import dataclass, replace
 
 MIN_SAMPLES = 3
@@ -21,10 +22,14 @@ class Protocol:
     """Idle time before a sample, as a share of the sample's length."""
     heat_s: float
     """Back-to-back load before each batch of samples."""
+    long_replay_us: float = math.inf
+    """A graph's first replay includes its upload. From this length, screening keeps it as a sample."""
 
 
 _PROTOCOLS = {
-    "burst": Protocol(screening_sample_us=300, final_sample_us=1000, final_rounds=11, rest=1, heat_s=0),
+    "burst": Protocol(
+        screening_sample_us=300, final_sample_us=1000, final_rounds=11, rest=1, heat_s=0, long_replay_us=1000
+    ),
     "sustained": Protocol(screening_sample_us=2000, final_sample_us=20_000, final_rounds=7, rest=0, heat_s=1),
 }
 
@@ -32,7 +37,6 @@ _PROTOCOLS = {
 def protocol_for(mode: str, kind: str) -> Protocol:
     protocol = _PROTOCOLS[mode]
     if kind == "cpu":  # Interrupts and other processes disturb a core for longer than they do a GPU.
-        return replace(
-            protocol, screening_sample_us=2000, final_sample_us=max(5000, protocol.final_sample_us)
-        )
+        final_us = max(5000, protocol.final_sample_us)
+        return replace(protocol, screening_sample_us=2000, final_sample_us=final_us, long_replay_us=math.inf)
     return protocol

@@ -53,8 +53,10 @@ class Session:
                 if position == 0:
                     bench.heat(trial)
                 fastest_us = min(best_us.values(), default=math.inf)
+                if trial.estimate_us * trial.replay.launches >= self._protocol.long_replay_us:
+                    trial.samples_us.append(trial.estimate_us)
                 bench.arena.poison()
-                bench.sample(trial, protocol.MIN_SAMPLES, fastest_us)
+                bench.sample(trial, protocol.MIN_SAMPLES - len(trial.samples_us), fastest_us)
                 if min(trial.samples_us) < protocol.HOPEFUL_WITHIN * family_best_us:
                     bench.sample(trial, protocol.EXTRA_SAMPLES, fastest_us)
                 bench.verify(trial)
