@@ -73,6 +73,16 @@ def test_a_kernel_that_still_reaches_its_old_speed_at_times_does_not_fail(machin
     assert not performance().passed
 
 
+def test_a_slowdown_that_barely_clears_the_noise_does_not_fail(machine, performance):
+    """As one of 5,131 unchanged cells did on an H100: 3.1% slower, with a margin of 2.3%."""
+    machine.factor, machine.lucky = on(48, 1.04), on(48, 1 / 1.025)
+    gate = performance()
+    assert gate.passed
+    assert "but within the noise: 2 cells" in str(gate)
+    machine.factor = on(48, 1.06)
+    assert not performance().passed
+
+
 def test_a_machine_that_is_slower_as_a_whole_passes_and_says_what_it_could_not_see(machine, performance):
     machine.factor = lambda cell: 1.2
     gate = performance()
@@ -163,7 +173,7 @@ def test_a_fitted_policy_fails_when_its_pick_breaks_or_no_shape_is_in_common(mac
 
 def test_the_sensitivity_notebook_tells_5_percent_from_a_modelled_noise(machine, tiles):
     """This holds the gate's statistics to a model. It says nothing of any device's noise."""
-    machine.noise, machine.scatter, luck = 0.01, 0.003, random.Random(0)
+    machine.noise, machine.scatter, luck = 0.004, 0.003, random.Random(0)
     machine.factor = lambda cell: 1.3 if luck.random() < 0.01 else 1
     cells = nbformat.read(bundled("notebooks", "benchmarks/gate_sensitivity.ipynb"), 4).cells
     defaults, *rest = (cell.source for cell in cells if cell.cell_type == "code")

@@ -32,6 +32,9 @@ _RECORDED = [*columns.SETTING, *CELL, "kernel", "status", "latency_us", "margin"
 _RECORDED += ["source_hash", "compiler", "driver"]
 _SUSPECT = 0.5
 """The share of the threshold from which a cell is timed again: screening can hide part of a slowdown."""
+_DOUBT = 0.5
+"""The share of the threshold by which a slowdown must clear the noise. Among thousands of unchanged cells,
+a few stay 3% off through every round, with samples that agree."""
 _SCREENING_OVERHEAD = 1.01
 """Starting a graph takes a larger share of screening's short samples than of a final's."""
 
@@ -84,7 +87,7 @@ def performance_gate(
         return both[apart.where(both["rounds"] == 1, both["margin"]) > _SUSPECT * threshold]
 
     fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(expected), suspects)
-    own, comparison = subjects(fresh), compare_rows(old, fresh, threshold)
+    own, comparison = subjects(fresh), compare_rows(old, fresh, threshold, _DOUBT * threshold)
     checks = [no_failures("Every kernel passes its check", own[own["status"].isin(FAILURES)])]
     notes = [target.note] if target.note else []
     if accept:

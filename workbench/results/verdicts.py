@@ -67,11 +67,17 @@ def margins(rows: pd.DataFrame) -> pd.Series:
 
 
 def compare_cells(
-    old: pd.DataFrame, new: pd.DataFrame, threshold: float, key: Sequence[str] = CELL, control: bool = True
+    old: pd.DataFrame,
+    new: pd.DataFrame,
+    threshold: float,
+    key: Sequence[str] = CELL,
+    control: bool = True,
+    doubt: float = 0,
 ) -> pd.DataFrame:
     """A row for each cell of either side, the worst news first.
 
     With `control`, the vendor's library shows how far the machine itself moved between the two.
+    `doubt` is added to the margin of any change beyond the threshold.
     """
     before, after = (
         rows.assign(margin=margins(rows)).reindex(columns=[*key, *_PAIRED]) for rows in (old, new)
@@ -87,8 +93,9 @@ def compare_cells(
     screened = [
         (cells[f"{x}stage"] == Stage.SCREENING) & (cells[f"{x}timing"] == "graph") for x in ("old_", "")
     ]
-    doubted = (screened[0] | screened[1]) & (shift.abs() > np.log1p(threshold))
-    margin = margin.mask(doubted, np.maximum(margin, _SCREENING_MARGIN))
+    beyond = shift.abs() > np.log1p(threshold)
+    margin = margin.mask(beyond & (screened[0] | screened[1]), np.maximum(margin, _SCREENING_MARGIN))
+    margin += doubt * beyond
     one_reading = (shift == 0) & (own[0] == own[1])
     margin = margin.mask(one_reading, 0).where(shift.notna())
 
