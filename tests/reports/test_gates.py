@@ -83,6 +83,16 @@ def test_a_slowdown_that_barely_clears_the_noise_does_not_fail(machine, performa
     assert not performance().passed
 
 
+def test_a_speed_that_the_baselines_own_sweep_showed_does_not_fail(machine, performance):
+    """As on an H100, where some kernels were 15% slower in the sweep than in each of the rounds."""
+    machine.factor = lambda cell: {48: 1.15, 96: 10}.get(cell.tile_m, 1) if cell.turn == 0 else 1
+    performance(accept=True).require()
+    machine.factor = on(48, 1.15)
+    assert performance().passed
+    machine.factor = on(96, 1.4)
+    assert not performance().passed
+
+
 def test_a_machine_that_is_slower_as_a_whole_passes_and_says_what_it_could_not_see(machine, performance):
     machine.factor = lambda cell: 1.2
     gate = performance()

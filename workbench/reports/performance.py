@@ -35,6 +35,8 @@ _SUSPECT = 0.5
 _DOUBT = 0.5
 """The share of the threshold by which a slowdown must clear the noise. Among thousands of unchanged cells,
 a few stay 3% off through every round, with samples that agree."""
+_SECOND_SPEED = 0.25
+"""A reading that is further off than this was disturbed."""
 _SCREENING_OVERHEAD = 1.01
 """Starting a graph takes a larger share of screening's short samples than of a final's."""
 
@@ -91,7 +93,7 @@ def performance_gate(
     checks = [no_failures("Every kernel passes its check", own[own["status"].isin(FAILURES)])]
     notes = [target.note] if target.note else []
     if accept:
-        working = fresh[fresh["status"] == Status.OK].round({"margin": 4})
+        working = _reaching(fresh[fresh["status"] == Status.OK], expected).round({"margin": 4})
         solved = (working["family"] != BASELINE).any()
         checks.append(stored.record(working[_RECORDED] if solved else working.iloc[:0], checks))
         notes += [f"Against the earlier baseline: {str(comparison).splitlines()[0]}"] * (len(old) > 0)
@@ -103,6 +105,13 @@ def performance_gate(
     title = f"Performance of {', '.join(each.name for each in target.families)} on {target.device}"
     figures = [changes(comparison)] if subjects(comparison.df)["change"].count() else []
     return Gate(Findings(title, checks, notes), comparison.df, figures)
+
+
+def _reaching(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
+    """The margin reaches up to the sweep's reading: a kernel can keep a slower speed for a whole process."""
+    both = cells.merge(swept[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
+    slower = np.log(both["latency_us_swept"] / both["latency_us"]).clip(upper=_SECOND_SPEED)
+    return both.assign(margin=np.fmax(both["margin"], slower))
 
 
 def _no_slowdown(comparison: Comparison) -> list[Check]:

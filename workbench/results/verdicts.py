@@ -22,7 +22,7 @@ COMPILE_THRESHOLD = 0.2
 _UNKNOWN_MARGIN = np.log(2)
 """Where no noise was measured, only a doubling is believed."""
 _SCREENING_MARGIN = 0.12
-"""On a GPU most screening readings repeat closely, but one in a hundred is this far off in another run."""
+"""On a GPU most screening readings repeat closely, but a few in a thousand are this far off next time."""
 _BUILDS_FOR_SCATTER = 5
 _TWO_SIGMA_PER_MAD = 2.97
 _PAIRED = ["kernel", "status", "reason", "latency_us", "margin", "compile_s", "compile_margin", "compiler"]
