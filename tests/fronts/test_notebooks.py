@@ -31,7 +31,7 @@ def test_the_benchmark_notebook_records_a_row_a_shape(execute, tmp_path):
     options = {"problems": "64x64x64,32x96x64", "record_in": "r.csv", "keep_as": "kept.db.xz"}
     assert "cells_per_s" in execute("benchmarks/vs_vendor.ipynb", family="cpu", knobs=knobs, **options)
     (tmp_path / "kept.db").write_bytes(lzma.decompress((tmp_path / "kept.db.xz").read_bytes()))
-    assert workbench.open_results(tmp_path / "kept.db").runs["origin"].tolist() == ["recorded"] * 2
+    assert workbench.open_results(tmp_path / "kept.db").runs["origin"].tolist() == ["recorded"]
     rows = pd.read_csv(tmp_path / "r.csv")
     assert ",".join(rows) == "device,dtype,layout,mode,pick,M,N,K,kernel,latency_us,baseline,baseline_us"
     assert rows["M"].tolist() == [32, 64]

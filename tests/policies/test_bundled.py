@@ -35,10 +35,10 @@ def test_a_recording_cannot_be_written_to():
         workbench.open_results("recorded:h900")
 
 
-@pytest.mark.parametrize("name", ["dense", "rrr", "quantized"])
+@pytest.mark.parametrize("name", ["dense", "fp16", "rrr", "quantized", "fp8-block", "triton"])
 def test_the_published_rows_and_figures_are_the_recordings(name, tmp_path):
-    results = workbench.open_results(f"recorded:h100-{name}", run=1)
-    records.record(results, tmp_path / "rows.csv")
+    results = workbench.open_results(f"recorded:h100-{name}")
+    records.record(results, tmp_path / "rows.csv", "triton" if name == "triton" else "best")
     published = pd.read_csv(bundled("data", "benchmarks", "vs_vendor.csv"))
     assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(
         results.df.groupby(columns.PROBLEM)
@@ -62,7 +62,13 @@ def test_rescoring_the_bundled_policy_gives_the_figure_in_its_file():
     assert scores["missing"] == 0
     assert scores["held_out_speedup"] > 1
     assert policy.held_out.shapes >= 300
-    assert f"| {policy.held_out.mean:.1%} | {policy.held_out.p10:.1%} |" in FIGURES
+
+
+@pytest.mark.parametrize("policy", bundled_policies(), ids=lambda policy: policy.name)
+def test_the_published_efficiency_is_the_policys(policy):
+    assert (
+        f"| {policy.held_out.mean:.1%} | {policy.held_out.p10:.1%} | {policy.held_out.worst:.1%} |" in FIGURES
+    )
 
 
 def test_a_tree_fitted_on_the_recording_holds_up_on_unseen_layers():
@@ -88,18 +94,23 @@ def test_bundled_means_the_one_for_the_problem_and_each_has_a_name():
 
 @pytest.mark.parametrize("policy", bundled_policies(), ids=lambda policy: policy.name)
 def test_every_kernel_that_a_bundled_policy_names_still_builds(policy):
+    """All were built from the source that the policy names. Until it changes, one a pipeline will do."""
     pytest.importorskip("torch", reason="torch is not installed")
     from workbench.runtime.kernels import build_if_legal
 
-    arch, problem = architecture(policy.scope.arch), policy.scope.problem((4096, 4096, 4096))
-    families = {source.family: builtin_family(source.family) for source in policy.sources}
-    for family in families.values():
-        if missing := missing_toolchain(family, arch):
-            pytest.skip(missing)
-    for kernel in policy.selector.kernels:
-        built = build_if_legal(families[kernel.family], kernel.config, problem, arch)
-        assert built is not None, kernel.name
-        assert built.family.kernel_name(kernel.config, built.artifact.signature) == kernel.name
+    (source,) = (each for each in policy.sources if each.family != VENDOR.family)
+    family, arch = builtin_family(source.family), architecture(policy.scope.arch)
+    if missing := missing_toolchain(family, arch):
+        pytest.skip(missing)
+    problem, kernels = policy.scope.problem((4096, 4096, 4096)), policy.selector.kernels
+    signature = family.signature(problem)
+    for kernel in kernels:
+        assert family.reject(kernel.config, arch, signature) is None
+        assert family.kernel_name(kernel.config, signature) == kernel.name
+    if source.source_hash == family.source_hash:
+        kernels = {kernel.config["pipeline"]: kernel for kernel in kernels}.values()
+    for kernel in kernels:
+        assert build_if_legal(family, kernel.config, problem, arch).artifact.config == kernel.config
 
 
 def test_a_policy_from_before_a_knob_was_added_still_builds():

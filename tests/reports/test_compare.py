@@ -174,7 +174,9 @@ def test_bad_input_gets_one_line(sweep, write, refused):
 
 
 def test_two_recorded_runs_of_the_same_code_seldom_differ():
-    first, second = (workbench.open_results("recorded:h100-dense", run=run) for run in (1, 2))
-    shares = workbench.compare(first, second).df["verdict"].value_counts(normalize=True)
+    first, second = "recorded:h100-dense", "recorded:h100-repeat"
+    shares = (
+        workbench.compare(first, second).df.dropna(subset="change")["verdict"].value_counts(normalize=True)
+    )
     assert shares["slower"] + shares["faster"] < 0.01
     assert shares["same"] > 0.5

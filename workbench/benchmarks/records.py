@@ -29,11 +29,24 @@ def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -
     return rows
 
 
-def keep_recording(db: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
-    """Compresses a store, with its runs labelled as recorded, to come with the workbench as NAME.db.xz."""
-    with closing(sqlite3.connect(db)) as source, closing(sqlite3.connect(":memory:")) as copy:
+def keep_recording(results: Results, path: str | os.PathLike[str]) -> None:
+    """Compresses one fresh run, labelled as recorded, to come with the workbench as NAME.db.xz."""
+    (run,) = results.runs.index
+    with closing(sqlite3.connect(results.path)) as source, closing(sqlite3.connect(":memory:")) as copy:
         source.backup(copy)
+        triggers = copy.execute("SELECT name, sql FROM sqlite_master WHERE type = 'trigger'").fetchall()
         with copy:
+            for name, _ in triggers:  # They keep the readings append-only.
+                copy.execute(f"DROP TRIGGER {name}")
+            for table, column in (
+                ("readings", "run_id"),
+                ("labels", "run_id"),
+                ("reused", "run_id"),
+                ("runs", "id"),
+            ):
+                copy.execute(f"DELETE FROM {table} WHERE {column} != ?", [int(run)])
+            for _, sql in triggers:
+                copy.execute(sql)
             copy.execute("UPDATE runs SET origin = 'recorded' WHERE origin = 'measured'")
         copy.execute("VACUUM")
         Path(path).write_bytes(lzma.compress(copy.serialize()))
