@@ -26,12 +26,13 @@ def notebook(*sources):
 
 
 def test_a_notebook_gets_its_parameters_and_its_page_hides_the_code(cli):
-    notebook("hidden_name = sum(sizes)\nprint(hidden_name, label)")
+    bar = "from tqdm.notebook import trange\nlist(trange(3));"
+    notebook("hidden_name = sum(sizes)\nprint(hidden_name, label)", bar)
     status, out, _ = cli("report mine.ipynb -p sizes '[1000, 234]' -p label '<b>a=b</b>' -o out/page.html")
     html = Path("out/page.html").read_text()
     assert (status, out.splitlines()[0]) == (0, "PASSED: The notebook mine.ipynb")
     assert html.index("<h1>Passed</h1>") < html.index("My prose") < html.index("1234 &lt;b&gt;a=b&lt;/b&gt;")
-    assert ("hidden_name" in html, "<b>" in html) == (False, False)
+    assert [text for text in ("hidden_name", "<b>", "A widget is left out") if text in html] == []
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def read_measurements(document: Document, notes: Notes) -> Iterator[Measurement]
 def _rows(
     table: Table, column: str, read: Callable[[Record], Measurement], notes: Notes
 ) -> Iterator[Measurement]:
-    mark = table_mark(table, column) or ("." if table.delimiter == "," else None)
+    mark = table_mark(table, column)
     for line, row, sizes, kind in shaped_rows(table, notes):
         try:
             yield read(Record(line, sizes, kind, dict(zip(table.columns, row, strict=True)), mark))

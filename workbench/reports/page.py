@@ -1,5 +1,6 @@
 """A notebook's run as one HTML page that needs no network."""
 
+import re
 from collections.abc import Mapping
 from copy import deepcopy
 from datetime import UTC, datetime
@@ -18,6 +19,8 @@ from workbench.reports.running import Run
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 _DEAD_WIDGET = "<p><em>A widget is left out, as it needs a kernel. Plain plotly figures are shown.</em></p>"
+_PROGRESS_BAR = re.compile(r"\d+%\|.*\| \d+/\d+ \[")
+"""tqdm's widget, as plain text."""
 _PAPERMILLS_OWN = "papermill-error-cell-tag"
 
 
@@ -56,10 +59,13 @@ def page(run: Run, path: Path, parameters: Mapping[str, str]) -> str:
 
 
 def _belongs_in_the_body(output: Any, run: Run) -> bool:
-    """The verdict is shown above it, and the log below."""
+    """The verdict is shown above it, and the log below. A progress bar has nothing left to show."""
+    data = output.get("data", {})
     if output.output_type == "error":
         return output.ename != "GateFailedError" and output.evalue != run.refusal
-    return output.get("name") != "stderr" and MIME_TYPE not in output.get("data", {})
+    if _WIDGET in data:
+        return not _PROGRESS_BAR.search(data.get("text/plain", ""))
+    return output.get("name") != "stderr" and MIME_TYPE not in data
 
 
 def _figure(figure: Mapping[str, Any], number: int) -> str:

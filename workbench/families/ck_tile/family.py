@@ -7,7 +7,7 @@ from pathlib import Path
 from workbench.families.base import Artifact, Family, Launch, UnsupportedError
 from workbench.families.ck_tile import rules
 from workbench.families.ck_tile.knobs import name_suffix, shape_values, tile_engine_knobs, tile_engine_name
-from workbench.families.ck_tile.library import Library
+from workbench.families.ck_tile.library import loaded_beside_torch
 from workbench.families.ck_tile.source import EPILOGUES, PIPELINES, SCHEDULERS, generate
 from workbench.families.ck_tile.targets import target
 from workbench.families.ck_tile.tiling import Tiling
@@ -127,4 +127,4 @@ class CkTileFamily(Family):
         assert artifact.folder is not None
         if reason := rules.beyond_offsets(artifact.config, operands.problem):
             raise UnsupportedError(reason)
-        return Library(artifact.folder / LIBRARY).bind(operands)
+        return loaded_beside_torch(artifact.folder / LIBRARY).bind(operands)

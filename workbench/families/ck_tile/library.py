@@ -1,6 +1,7 @@
 """A built instance, loaded through its C entry points."""
 
 import ctypes
+from functools import cache
 from pathlib import Path
 
 from workbench.families.base import Launch, UnsupportedError
@@ -58,14 +59,12 @@ class Library:
         arguments = Arguments.of_sizes(operands.problem)
         for name, tensor in tensors.items():
             setattr(arguments, name, tensor.data_ptr())
-        check_one_runtime(Path("/proc/self/maps").read_text())
         workgroups = ctypes.c_int()
         self._check(self._entries.gemm_workgroups(ctypes.byref(arguments), ctypes.byref(workgroups)))
 
         def launch() -> None:
-            stream = torch.cuda.current_stream(
-                operands.out.device
-            ).cuda_stream  # Also keeps `operands` alive.
+            device = operands.out.device  # Also keeps `operands` alive.
+            stream = torch.cuda.current_stream(device).cuda_stream
             self._check(self._entries.gemm_launch(arguments, workgroups, stream))
 
         return launch
@@ -73,6 +72,14 @@ class Library:
     def _check(self, error: int) -> None:
         if error:
             raise RuntimeError(f"HIP error {error}: {self._entries.gemm_error(error).decode()}")
+
+
+@cache
+def loaded_beside_torch(path: Path) -> Library:
+    """Once for each instance: reading the memory map takes milliseconds, and a cell has up to 512 binds."""
+    library = Library(path)
+    check_one_runtime(Path("/proc/self/maps").read_text())
+    return library
 
 
 def _dense_tensors(operands: Operands) -> dict[str, Array]:
