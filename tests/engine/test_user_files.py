@@ -95,7 +95,7 @@ def test_prepare_aliases_dtypes_and_a_list_of_configs(write, db):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("def gemm(a, b, out): pass", "unknown DEVICE None; accepted: cpu, gpu"),
+        ("def gemm(a, b, out): pass", "it sets no DEVICE"),
         ('DEVICE = "cpu"', "must define gemm"),
         ("x = 1\n1 / 0", "line 2: ZeroDivisionError"),
         ("def (", "SyntaxError"),

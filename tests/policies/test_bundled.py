@@ -24,6 +24,7 @@ def test_recordings_are_small_and_labelled():
     assert 0 < sum(path.stat().st_size for path in recordings().values()) < 10_000_000
     for name in recordings():
         assert set(workbench.open_results(name).runs["origin"]) == {"recorded"}
+        assert f"`{name.removeprefix('recorded:')}`" in bundled("docs", "concepts.md").read_text()
 
 
 def test_a_recording_cannot_be_written_to():
@@ -165,3 +166,45 @@ def test_another_vendors_config_is_not_completed_with_defaults():
     for_amd = Config({knob.name: knob.default[0] for knob in family.knobs(architecture("gfx942"), "bf16")})
     with pytest.warns(PolicyWarning, match="has other knobs on sm_90"):
         assert build_if_legal(family, for_amd, problem, architecture("sm_90")) is None
+
+
+def test_bundled_is_scored_on_each_datatype_that_is_named_or_else_stored():
+    def scored(policy, name, **filters):
+        return workbench.score_policies(policy, f"recorded:h100-{name}", **filters).summary["policy"].tolist()
+
+    assert sorted(scored("bundled", "quantized", dtype=["fp8", "mxfp4"])) == ["h100-fp8", "h100-mxfp4"]
+    assert scored("bundled", "fp8-block") == ["h100-fp8-block"]
+    with pytest.warns(PolicyWarning, match="not scored.*: int8"):
+        assert scored("bundled:h100-fp8", "quantized", dtype=["fp8", "int8"]) == ["h100-fp8"]
+
+
+def test_an_efficiency_says_when_it_leaves_shapes_out():
+    assert "worst 100.0%) on only " in str(workbench.score_policies("bundled", "recorded:h100-triton"))
+
+
+def test_bundled_follows_the_problems_in_pick_and_export(write, tmp_path, capsys):
+    for dtype, layout, name in (("fp16", "rcr", "h100-fp16"), ("bf16", "rrr", "h100-bf16-rrr")):
+        shapes = str(write("shapes.csv", f"M,N,K,dtype,layout\n100,4096,4096,{dtype},{layout}\n"))
+        kernel = workbench.load_policy(f"bundled:{name}").pick(100, 4096, 4096).kernel
+        assert kernel != "vendor"
+        assert (
+            run(["pick", "bundled", "--problems", shapes])
+            == run(["pick", f"bundled:{name}", "100x4096x4096"])
+            == 0
+        )
+        out, err = capsys.readouterr()
+        assert (out.count(kernel), name in err) == (2, True)
+        assert (
+            run(["export", "bundled", "--problems", shapes, "-o", str(header := tmp_path / f"{name}.cuh")])
+            == 0
+        )
+        assert kernel in header.read_text()
+        assert "nullptr" in header.read_text()
+
+
+def test_another_family_and_an_ending_that_names_no_format_are_refused(tmp_path):
+    with pytest.raises(workbench.InputError, match="kernels of hopper, not of triton"):
+        workbench.load_policy("bundled", family="triton")
+    with pytest.raises(workbench.InputError, match=r"policy\.yaml names no format"):
+        workbench.load_policy("bundled").export(tmp_path / "policy.yaml")
+    assert not list(tmp_path.iterdir())

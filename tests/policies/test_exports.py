@@ -156,7 +156,7 @@ def test_nothing_is_overwritten_unasked_and_a_store_never(fitted, write, synthet
     assert "def select" in fitted["tree"].export(path, "python", force=True)[0].read_text()
     assert list(path.parent.iterdir()) == [path]
     with pytest.raises(workbench.InputError, match="database"):
-        fitted["tree"].export(synthetic_db, force=True)
+        fitted["tree"].export(synthetic_db, "json", force=True)
 
 
 BLOCK_KERNEL = """

@@ -45,8 +45,8 @@ def test_every_verdict_worst_first(machine, sweep, cli):
     sweep(6, 18, 24, 30, 36, 42)
     status, out, err = cli("compare 1 last")
     assert status == 1
-    assert list(verdicts(out)) == [6, 12, 18, 24, 30, 36, 42]
-    assert " ".join(verdicts(out).values()) == "broken missing slower faster ambiguous same new"
+    assert list(verdicts(out)) == [6, 18, 12, 24, 30, 36, 42]
+    assert " ".join(verdicts(out).values()) == "broken slower missing faster ambiguous same new"
     assert "mismatch: as planted" in err
 
 
@@ -154,7 +154,7 @@ def test_bad_input_gets_one_line(sweep, write, refused):
     variants = "--family cpu --problems 8x8x8"
     for line, message in {
         "1 9": "unknown run 9",
-        "1 absent.db": "absent.db is no result store",
+        "1 absent.db": "there is no file absent.db",
         "1 recorded:absent": "unknown recording",
         "old.py new.py": "give --problems",
         "1 notes/to-do.txt": "it has no column M",
@@ -171,6 +171,12 @@ def test_bad_input_gets_one_line(sweep, write, refused):
         f"cpu cpu {variants} --db results.db": "takes no --db",
     }.items():
         assert message in refused(f"compare {line}")
+
+
+def test_sides_with_nothing_in_common_say_why():
+    notes = workbench.compare("recorded:h100-fp16", "recorded:h100-triton").notes
+    assert "The datatypes differ: fp16 before, bf16 now" in notes
+    assert "The families differ: hopper, vendor before, triton, vendor now" in notes
 
 
 def test_two_recorded_runs_of_the_same_code_seldom_differ():

@@ -20,7 +20,8 @@ def export(
     force: shared.Force = False,
 ) -> None:
     """Write a fitted policy in a form that needs no package and no GPU, and print the files' paths."""
-    paths = workbench.load_policy(policy).export(
-        output, format, problems=problems or None, db=db, force=force
-    )
+    from workbench.workflows.policy_loading import policy_for
+
+    listed = workbench.load_problems(problems) if problems else None
+    paths = policy_for(policy, listed or ()).export(output, format, problems=listed, db=db, force=force)
     print(*paths, sep="\n")

@@ -10,7 +10,9 @@ from workbench.model.errors import InputError
 
 def pick(
     policy: shared.Policy,
-    sizes: Annotated[list[int] | None, Argument(metavar="[M N K]", show_default=False)] = None,
+    sizes: Annotated[
+        list[str] | None, Argument(metavar="[M N K]", help="Or MxNxK.", show_default=False)
+    ] = None,
     problems: Annotated[
         list[str] | None, Option(help="Print a CSV of picks for these instead. Can repeat.")
     ] = None,
@@ -19,14 +21,21 @@ def pick(
     dtype: Annotated[str | None, Option(help="The datatype to pick for.")] = None,
 ) -> None:
     """Print the kernel that a policy picks, and on standard error why."""
+    from workbench.formats.cells import sizes as checked_sizes
+    from workbench.policies.fitted import FittedPolicy
     from workbench.results.csv_file import csv_text
+    from workbench.workflows.policy_loading import policy_for
 
-    if len(sizes or ()) != (0 if problems else 3):
+    words = [word for text in sizes or () for word in text.lower().split("x")]
+    if len(words) != (0 if problems else 3):
         raise InputError("give a shape as M N K, or else --problems")
-    loaded = workbench.load_policy(policy, family=family, arch=arch, dtype=dtype)
+    listed = workbench.load_problems(problems) if problems else [workbench.Problem(*checked_sizes(*words))]
+    loaded = policy_for(policy, listed, family=family, arch=arch, dtype=dtype)
+    if policy == "bundled" and isinstance(loaded, FittedPolicy):
+        print(f"{loaded.name} covers {loaded.scope}", file=sys.stderr)
     if problems:
-        print(csv_text(loaded.picks(problems)), end="")
+        print(csv_text(loaded.picks(listed)), end="")
         return
-    picked = loaded.pick(*sizes or ())
+    picked = loaded.pick(listed[0])
     print(picked.kernel)
     print(picked.why, file=sys.stderr)

@@ -21,7 +21,8 @@ from workbench.policies.vllm_export import vllm_texts
 from workbench.results.csv_file import csv_text
 
 FORMATS = ("json", "csv", "python", "cpp", "vllm", "sglang")
-_ENDINGS = {".csv": "csv", ".py": "python", ".hpp": "cpp", ".h": "cpp"}
+_ENDINGS = {"": "json", ".json": "json", ".csv": "csv", ".py": "python"}
+_ENDINGS |= dict.fromkeys([".h", ".hh", ".hpp", ".hxx", ".cuh", ".cc", ".cpp", ".cxx", ".cu", ".hip"], "cpp")
 
 
 def export(
@@ -32,7 +33,10 @@ def export(
     db: str | os.PathLike[str] | None,
     force: bool,
 ) -> list[Path]:
-    format = _ENDINGS.get(path.suffix.lower(), "json") if format is None else format
+    if format is None and (format := _ENDINGS.get(path.suffix.lower())) is None:
+        raise InputError(
+            f"the ending of {path.name} names no format; give --format (format=): {', '.join(FORMATS)}"
+        )
     if format not in FORMATS:
         raise unknown("format", format, FORMATS)
     shapes = None if problems is None else _shapes(policy, problems)

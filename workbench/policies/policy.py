@@ -80,7 +80,7 @@ class Policy(ABC):
 
         Args:
             path: A file, or for vllm and sglang a folder.
-            format: json, csv, python, cpp, vllm or sglang. None goes by the path's ending, or is json.
+            format: json, csv, python, cpp, vllm or sglang. None goes by the path's ending.
             problems: Write a table of the picks for these shapes. A `model` needs them for csv, python
                 and cpp.
             db: For vllm and sglang: a result store on which to score their lookup rule.

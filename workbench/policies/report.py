@@ -91,6 +91,8 @@ def _figures(row: Any) -> dict[str, str]:
     efficiency = (
         f"{row.efficiency:.1%} (P10 {row.p10:.1%}, worst {row.worst:.1%})" if row.held_out else "unknown"
     )
+    if row.held_out and row.held_out_missing:
+        efficiency += f" on only {row.held_out} of {row.held_out + row.held_out_missing} shapes"
     return {
         "Held-out efficiency": efficiency,
         "Held-out shapes": f"{row.held_out} scored, {row.held_out_missing} missing",

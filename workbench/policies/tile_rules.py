@@ -48,7 +48,7 @@ class Profile:
         ladder = _SHORT_LADDER if k <= _SHORT_K else _LONG_LADDER
         feasible = [t for t in ladder if not (m % t[0] or n % t[1] or k % t[2]) and k >= 2 * t[2]]
         if not feasible:
-            return ladder[0], "no tile is feasible, so the first of the ladder"
+            return ladder[0], "no tile divides the shape, so the largest"
         scale = Fraction(self.cu_count, cu_count or self.cu_count)
         values: dict[str, int | Fraction] = {"M": m, "N": n, "K": k, "aspect": Fraction(max(m, n), min(m, n))}
         values |= {f"grid({shape_text(t)})": m // t[0] * (n // t[1]) * scale for t in feasible}
@@ -61,7 +61,7 @@ class Profile:
                 return row.tile, f"{self.name}: {row}{scaled}"
         if self.otherwise is not None:
             return self.otherwise.tile(shape)
-        return feasible[-1], f"{self.name}: no row matches, so the last feasible tile of the ladder"
+        return feasible[-1], f"{self.name}: no row matches, so the smallest feasible tile"
 
     def __str__(self) -> str:
         last = f"{self.otherwise}" if self.otherwise else "the last feasible tile"

@@ -29,7 +29,8 @@ def find_notebook(name: str) -> Path:
         if name in (Path(path).stem, os.path.relpath(path, root)):
             return Path(path)
     gates = ", ".join(path.stem for path in sorted(root.glob("regression/*.ipynb")))
-    raise InputError(f"there is no notebook {one_line(name, 200)}; accepted: a file, {gates}")
+    others = "or the name of a bundled tutorial or benchmark"
+    raise InputError(f"there is no notebook {one_line(name, 200)}; accepted: a file, {gates}, {others}")
 
 
 def read_notebook(path: Path) -> Any:

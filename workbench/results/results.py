@@ -109,7 +109,7 @@ class Results:
             f"{count:,} {status}" for status, count in self.df["status"].value_counts().items()
         )
         problems = len(self.df.drop_duplicates(columns.PROBLEM))
-        lines = [f"{len(self.df):,} rows for {counted(problems, 'problem')}: {counts or 'none'}"]
+        lines = [f"{counted(len(self.df), 'row')} for {counted(problems, 'problem')}: {counts or 'none'}"]
         best = self.best(vendor=False)
         for (device, arch, _, mode), _ in self.df.groupby(columns.SETTING):
             here = best[(best["device"] == device) & (best["mode"] == mode)]

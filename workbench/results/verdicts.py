@@ -33,8 +33,8 @@ class Verdict(StrEnum):
     """From the worst news to the least."""
 
     BROKEN = "broken"
-    MISSING = "missing"
     SLOWER = "slower"
+    MISSING = "missing"
     FASTER = "faster"
     AMBIGUOUS = "ambiguous"
     SAME = "same"

@@ -90,6 +90,8 @@ def _rows(source: object) -> pd.DataFrame:
     if not isinstance(source, str | os.PathLike):
         raise InputError(f"a {type(source).__name__} is no result store; {_FOR_VARIANTS}")
     path = store_path(source)
+    if path.suffix in (".db", ".csv") and not os.path.exists(path):  # noqa: PTH110
+        raise InputError(f"there is no file {os.fspath(source)}")
     if path.suffix == ".py" or not os.path.isfile(path):  # noqa: PTH113
         raise InputError(f"{os.fspath(source)} is no result store; {_FOR_VARIANTS}")
     return read_cells(path)

@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -58,9 +58,20 @@ def load_policy(
             warn(f"{policy.name} was fitted on {policy.scope.where}, not on {arch}: it may pick badly there")
         if dtype is not None and (asked := Problem(1, 1, 1, dtype).dtype) != policy.scope.dtype:
             raise InputError(f"{policy.name} covers {policy.scope.dtype}, not {asked}")
+        own = list(dict.fromkeys(source.family for source in policy.sources))
+        if family is not None and (asked := load_family(family).name) not in own:
+            raise InputError(f"{policy.name} picks among the kernels of {', '.join(own)}, not of {asked}")
     if isinstance(policy, RulePolicy) and (policy is not source or family or arch or dtype):
         return policy.over(_catalogue(policy.rule, family, arch, dtype))
     return policy
+
+
+def policy_for(source: PolicySource, problems: Sequence[Problem], **options: Any) -> Policy:
+    """As `load_policy`, but "bundled" follows the first problem's datatype and layout."""
+    if source == BUNDLED and problems:
+        dtype, layout = options.get("dtype") or problems[0].dtype, problems[0].layout
+        source = read_unbound(BUNDLED, arch=options.get("arch"), dtype=dtype, layout=layout)
+    return load_policy(source, **options)
 
 
 def read_unbound(source: PolicySource, **wanted: Any) -> Policy:

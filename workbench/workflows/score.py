@@ -1,6 +1,7 @@
 """Scoring policies on a store's results."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -9,17 +10,18 @@ from workbench.formats.problems import ProblemSource
 from workbench.model.arguments import check_number
 from workbench.model.errors import InputError
 from workbench.model.reading import BASELINE
+from workbench.policies.bundled import BUNDLED, bundled_policy
 from workbench.policies.fitted import FittedPolicy
 from workbench.policies.policy import Policy
 from workbench.policies.scores import Scores
-from workbench.policies.selection import ResultSource, Run
+from workbench.policies.selection import Readings, ResultSource, Run
 from workbench.workflows.confirm import MAX_POLICIES
 from workbench.workflows.confirmed_trials import confirmed_trials
 from workbench.workflows.fit import checked_filters, families_named
 from workbench.workflows.policy_loading import PolicySource, read_unbound
 from workbench.workflows.score_setting import notes, setting
 from workbench.workflows.target import FamilySource
-from workbench.workflows.trials import Request, stored_trials
+from workbench.workflows.trials import Request, covers, stored_trials
 
 
 def score_policies(
@@ -58,7 +60,12 @@ def score_policies(
     """
     sources: list[Any] = list(policies) if isinstance(policies, list | tuple) else [policies]
     filters = checked_filters(filters)
-    listed = [read_unbound(source, **filters) for source in sources]
+    stored = None if confirm else partial(Readings, results, run)
+    listed = [
+        policy
+        for source in sources
+        for policy in (_bundled(filters, stored) if source == BUNDLED else [read_unbound(source, **filters)])
+    ]
     if not listed:
         raise InputError("there is no policy to score")
     if confirm and len(listed) > MAX_POLICIES:
@@ -91,6 +98,16 @@ def score_policies(
         setting(trials, cells, seeds if confirm else None, request),
         notes(trials, rows, confirm),
     )
+
+
+def _bundled(filters: Mapping[str, Any], stored: Callable[[], Readings] | None) -> list[Policy]:
+    """One for each datatype that is named. Where the default covers none of the results, those that do."""
+    usual = [read_unbound(BUNDLED, **{**filters, "dtype": dtype}) for dtype in filters.get("dtype", [None])]
+    scopes = stored().scopes(**filters) if stored else []
+    if any(covers(policy, scope) for policy in usual for scope in scopes):
+        return usual
+    fitting = (bundled_policy(scope.problem((1, 1, 1)), scope.arch, scope.device) for scope in scopes)
+    return list(dict.fromkeys(filter(None, fitting))) or usual
 
 
 def _named(policies: Sequence[Policy]) -> dict[str, Policy]:

@@ -19,6 +19,9 @@ _DIFFERENCES = {
     "cu_count": "CU counts",
     "mode": "timing modes",
     "driver": "drivers",
+    "dtype": "datatypes",
+    "layout": "layouts",
+    "family": "families",
 }
 _FAMILY_DIFFERENCES = {"source_hash": "sources", "compiler": "compilers", "timing": "ways of timing"}
 

@@ -86,8 +86,12 @@ def stored_trials(request: Request) -> Done:
     if request.fitted:  # A fitted policy chooses from a mixture: its own device if that is there.
         scopes = [scope for scope in scopes if any(covers(policy, scope) for policy in request.fitted)]
         scopes = [scope for scope in scopes if any(p.scope == scope for p in request.fitted)] or scopes
+    if left := [name for name in request.filters.get("dtype", ()) if all(s.dtype != name for s in scopes)]:
+        warn(f"not scored, as no fitted policy here covers its results: {', '.join(left)}")
     apart = bool(request.fitted) or "dtype" in request.filters
-    single(list(dict.fromkeys(replace(s, dtype="", out_dtype="") if apart else s for s in scopes)))
+    single(
+        list(dict.fromkeys(replace(s, dtype="", out_dtype="", d_operands=()) if apart else s for s in scopes))
+    )
     done = []
     for dtype in dict.fromkeys(scope.dtype for scope in scopes):
         evidence = request.evidence(single([scope for scope in scopes if scope.dtype == dtype]))

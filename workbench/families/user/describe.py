@@ -45,7 +45,8 @@ def describe(path: Path, import_roots: Sequence[Path] = ()) -> Description:
         raise InputError(one_line(f"{where}{type(error).__name__}: {error}")) from None
     parcel = gather(path, module, usual_path)
 
-    kind = getattr(module, "DEVICE", None)
+    if (kind := getattr(module, "DEVICE", None)) is None:
+        raise InputError('it sets no DEVICE; accepted: DEVICE = "cpu" or "gpu"')
     if kind not in ("cpu", "gpu"):
         raise unknown("DEVICE", kind, _DEFAULT_DTYPES)
     entry = getattr(module, "prepare", None) or getattr(module, "gemm", None)
