@@ -84,9 +84,9 @@ def performance_gate(
 
     def unsteady(cells: pd.DataFrame) -> pd.DataFrame:
         """One reading is believed if it agrees with the sweep's, and several if they agree."""
-        both = cells.merge(expected[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
-        apart = np.log(both["latency_us"] / both["latency_us_swept"]).abs()
-        return both[apart.where(both["rounds"] == 1, both["margin"]) > _SUSPECT * threshold]
+        both = _beside_sweep(cells, expected)
+        apart = both["sweep_shift"].abs().where(both["rounds"] == 1, both["margin"])
+        return both[apart > _SUSPECT * threshold]
 
     fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(expected), suspects)
     own, comparison = subjects(fresh), compare_rows(old, fresh, threshold, _DOUBT * threshold)
@@ -107,11 +107,16 @@ def performance_gate(
     return Gate(Findings(title, checks, notes), comparison.df, figures)
 
 
+def _beside_sweep(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
+    """With `sweep_shift`: how much slower the sweep read each cell, as a natural logarithm."""
+    both = cells.merge(swept[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
+    return both.assign(sweep_shift=np.log(both["latency_us_swept"] / both["latency_us"]))
+
+
 def _reaching(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
     """The margin reaches up to the sweep's reading: a kernel can keep a slower speed for a whole process."""
-    both = cells.merge(swept[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
-    slower = np.log(both["latency_us_swept"] / both["latency_us"]).clip(upper=_SECOND_SPEED)
-    return both.assign(margin=np.fmax(both["margin"], slower))
+    both = _beside_sweep(cells, swept)
+    return both.assign(margin=np.fmax(both["margin"], both["sweep_shift"].clip(upper=_SECOND_SPEED)))
 
 
 def _no_slowdown(comparison: Comparison) -> list[Check]:
