@@ -54,7 +54,7 @@ def measure(monkeypatch):
         artifacts = [Artifact(Config(us=us), arch, PROBLEM.signature, None, {}) for us in latencies_us]
         entries = tuple(Entry(i, scripted, artifact) for i, artifact in enumerate(artifacts))
         messages = session.Session(cpu_device(), "burst").measure(
-            Request(PROBLEM, stage, entries, {}, seed, 60)
+            Request(PROBLEM, stage, entries, {}, seed, seed, 60)
         )
         readings = {i: r for m in messages if isinstance(m, Measured) for i, r in m.readings.items()}
         return [readings[i] for i in range(len(entries))], scripted.log
@@ -88,6 +88,22 @@ def test_finalists_alternate_in_an_order_that_the_seed_shuffles(measure):
     assert [sorted(turn) for turn in turns] == [[900, 901, 902]] * rounds
     assert len(set(turns)) > 1
     assert orders[0] != orders[1]
+
+
+def test_the_seed_draws_where_the_operands_start(measure, monkeypatch):
+    pages = []
+    bind = Scripted.bind
+
+    def watched(self, artifact, operands):
+        pages[-1].add((operands.a.ctypes.data - operands.a.base.ctypes.data) // 4096)
+        return bind(self, artifact, operands)
+
+    monkeypatch.setattr(Scripted, "bind", watched)
+    for seed in (0, 0, 1, 2):
+        pages.append(set())
+        measure([900], Stage.SCREENING, seed=seed)
+    assert pages[0] == pages[1]
+    assert len({min(each) for each in pages}) == 3
 
 
 def test_a_speed_above_the_peak_is_a_fault(measure, monkeypatch):

@@ -94,7 +94,7 @@ def run(tmp_path, monkeypatch, tool):
         faults = []
         for problem in problems:
             assert not any(rule.violation(problem) for rule in FAMILY.constraints(config, ARCH, signature))
-            arena = Arena(problem, cpu_device(), TorchArrays("cpu"), "ocp")
+            arena = Arena(problem, cpu_device(), TorchArrays("cpu"), "ocp", seed=0)
             arena.poison()
             FAMILY.bind(Artifact(config, ARCH, signature, tmp_path, {}), arena.sets[0])()
             faults += [arena.verify_first(1).reason.encode(), arena.repair()]

@@ -93,6 +93,19 @@ def test_a_speed_that_the_baselines_own_sweep_showed_does_not_fail(machine, perf
     assert not performance().passed
 
 
+def test_a_cell_whose_readings_scatter_gets_more_rounds_before_it_fails(machine, performance):
+    """As on an H100, where one kernel took 158, 185 or 206 us, by the address of A."""
+    draws = [206, 185, 206, 206, 206, 206, 158]
+    machine.factor = lambda cell: draws[cell.turn] / 158 if cell.tile_m == 48 else 1
+    assert performance().passed
+    assert len(machine.turns) == len(draws)
+
+    machine.turns.clear()
+    draws = [1.2 * us for us in (158, 185, 158, 158)] * 4
+    assert "2 slower" in failed(performance())
+    assert len(machine.turns) == 1 + 12
+
+
 def test_a_machine_that_is_slower_as_a_whole_passes_and_says_what_it_could_not_see(machine, performance):
     machine.factor = lambda cell: 1.2
     gate = performance()

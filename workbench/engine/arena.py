@@ -1,6 +1,7 @@
 """One problem's memory on the device: rotating copies of the operands between guard bands."""
 
 import operator
+import random
 from collections.abc import Iterator
 from functools import cached_property, partial, reduce
 
@@ -16,14 +17,18 @@ from workbench.numerics.reference import chunks, compute_reference
 
 _GUARD_BYTES = 4096
 _GUARD = 0x5A
+_SHIFTS = 256
+"""An operand starts up to so many guard bands into its allocation. Where tiles overhang a matrix, the page
+that it starts in moves some kernels' times by 30%, and an allocator would hand out the same one each run."""
 _NAN = 0xFF
 """A float of any width made of this byte is NaN."""
 _NAN_WORD = -1
 
 
 class Arena:
-    def __init__(self, problem: Problem, device: Device, arrays: Arrays, fp8: str | None) -> None:
+    def __init__(self, problem: Problem, device: Device, arrays: Arrays, fp8: str | None, seed: int) -> None:
         self.problem = problem
+        self._rng = random.Random(f"{seed} {problem.M} {problem.N} {problem.K}")
         self._draw = partial(draw_inputs, problem, arrays, fp8)
         self._arrays = arrays
         self._count, self.cold = operand_sets(problem, device)
@@ -96,7 +101,9 @@ class Arena:
         self._reference = compute_reference(as_operands(self.problem, self._pristine, None), self._arrays)
 
     def _guarded(self, nbytes: int) -> Array:
-        return self._arrays.empty((self._count, nbytes + -nbytes % _GUARD_BYTES + 2 * _GUARD_BYTES), "uint8")
+        stride = nbytes + -nbytes % _GUARD_BYTES + 2 * _GUARD_BYTES
+        shift = self._rng.randrange(_SHIFTS) * _GUARD_BYTES
+        return self._arrays.empty((shift + self._count * stride,), "uint8")[shift:].reshape(-1, stride)
 
     def _words(self, as_bytes: Array) -> Array:
         """A GPU fills and compares strided memory an element at a time, so wide ones go much faster."""

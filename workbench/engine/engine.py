@@ -166,8 +166,8 @@ class Engine:
         best_us: dict[str, float] = {}
         for kernel, latency_us in job.screened_us.items():
             best_us[kernel.family.name] = min(latency_us, best_us.get(kernel.family.name, latency_us))
-        seed, timeout_s = self._rng.getrandbits(32), self._settings.kernel_timeout_s
-        self._runner.submit(Request(job.problem, stage, tuple(entries), best_us, seed, timeout_s))
+        seeds, timeout_s = (self._rng.getrandbits(32), self._settings.seed), self._settings.kernel_timeout_s
+        self._runner.submit(Request(job.problem, stage, tuple(entries), best_us, *seeds, timeout_s))
         self._in_flight, progress.ready = _InFlight(progress, stage, ordered), []
 
     def _collect(self) -> None:

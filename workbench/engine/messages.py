@@ -22,7 +22,9 @@ class Request:
     entries: tuple[Entry, ...]
     best_us: Mapping[str, float]
     """Each family's best latency on this problem so far."""
-    seed: int
+    order_seed: int
+    address_seed: int
+    """The same for all of a run's requests, so that a problem's kernels meet the same conditions."""
     kernel_timeout_s: float
 
 

@@ -37,7 +37,8 @@ class Session:
         yield Working(())
         if self._bench is None or self._bench.arena.problem != request.problem:
             self._bench = None  # Frees the last problem's memory first.
-            arena = Arena(request.problem, self._device, self._timer.arrays, bound[0].artifact.arch.fp8)
+            fp8 = bound[0].artifact.arch.fp8
+            arena = Arena(request.problem, self._device, self._timer.arrays, fp8, request.address_seed)
             self._bench = Bench(arena, self._timer, self._protocol)
         stage = self._final if request.stage is Stage.FINAL else self._screen
         yield from stage(self._bench, request, bound)
@@ -66,7 +67,7 @@ class Session:
 
     def _final(self, bench: Bench, request: Request, entries: Sequence[Entry]) -> Messages:
         """Samples the finalists in shuffled alternation, so that drift favours none of them."""
-        rng = random.Random(request.seed)
+        rng = random.Random(request.order_seed)
         trials: dict[int, Trial] = {}
         readings: dict[int, Reading] = {}
         last_turn = self._protocol.final_rounds

@@ -1,6 +1,7 @@
 """The gate on speed."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,8 @@ from workbench.reports.gate import Gate
 from workbench.reports.options import check_options
 from workbench.reports.retiming import Retimer
 from workbench.results import columns
-from workbench.results.verdicts import CELL, THRESHOLD, Verdict, compare_cells
+from workbench.results.verdicts import CELL, THRESHOLD, Verdict, compare_cells, margins
+from workbench.workflows.alternation import ROUNDS
 from workbench.workflows.cell_files import CELL_COLUMNS
 from workbench.workflows.comparison import Comparison, news, subjects, tally
 from workbench.workflows.sides import compare_rows
@@ -35,7 +37,9 @@ _SUSPECT = 0.5
 _DOUBT = 0.5
 """The share of the threshold by which a slowdown must clear the noise. Among thousands of unchanged cells,
 a few stay 3% off through every round, with samples that agree."""
-_SECOND_SPEED = 0.25
+_MOST_ROUNDS = 12
+"""Where addresses decide a kernel's speed, 40% or more of them give its best. So many seldom all miss it."""
+_WORST_ADDRESS = 0.3
 """A reading that is further off than this was disturbed."""
 _SCREENING_OVERHEAD = 1.01
 """Starting a graph takes a larger share of screening's short samples than of a final's."""
@@ -55,7 +59,7 @@ def performance_gate(
     progress: bool = True,
     **options: Any,
 ) -> Gate:
-    """Fails if a cell is slower than its baseline after three rounds of re-timing, or no longer runs.
+    """Fails if a cell is slower than its baseline after rounds of re-timing, or no longer runs.
 
     Args:
         baseline: A CSV that `accept` wrote. A sweep's store or CSV also serves, but is noisier.
@@ -78,17 +82,11 @@ def performance_gate(
     short = (swept["stage"] == Stage.SCREENING) & (swept["timing"] == "graph")
     expected = swept.assign(latency_us=swept["latency_us"] / np.where(short, _SCREENING_OVERHEAD, 1))
 
-    def suspects(cells: pd.DataFrame) -> pd.DataFrame:
-        compared = compare_cells(old, cells, threshold)
-        return compared[compared["change"] > _SUSPECT * threshold]
-
-    def unsteady(cells: pd.DataFrame) -> pd.DataFrame:
-        """One reading is believed if it agrees with the sweep's, and several if they agree."""
-        both = _beside_sweep(cells, expected)
-        apart = both["sweep_shift"].abs().where(both["rounds"] == 1, both["margin"])
-        return both[apart > _SUSPECT * threshold]
-
-    fresh = retimer.settle(swept, unsteady) if accept else retimer.settle(suspects(expected), suspects)
+    if accept:
+        fresh = retimer.settle(swept, partial(_unsteady, swept=expected, threshold=threshold), ROUNDS)
+    else:
+        doubtful = partial(_doubtful, old=old, swept=expected, threshold=threshold)
+        fresh = retimer.settle(doubtful(expected.assign(rounds=0)), doubtful, _MOST_ROUNDS)
     own, comparison = subjects(fresh), compare_rows(old, fresh, threshold, _DOUBT * threshold)
     checks = [no_failures("Every kernel passes its check", own[own["status"].isin(FAILURES)])]
     notes = [target.note] if target.note else []
@@ -107,6 +105,22 @@ def performance_gate(
     return Gate(Findings(title, checks, notes), comparison.df, figures)
 
 
+def _unsteady(cells: pd.DataFrame, swept: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """For a baseline, one reading is believed if it agrees with the sweep's, and several if they agree."""
+    both = _beside_sweep(cells, swept)
+    apart = both["sweep_shift"].abs().where(both["rounds"] == 1, both["margin"])
+    return both[apart > _SUSPECT * threshold]
+
+
+def _doubtful(cells: pd.DataFrame, old: pd.DataFrame, swept: pd.DataFrame, threshold: float) -> pd.DataFrame:
+    """A suspect gets the usual rounds. One that would fail gets more, unless all its readings agree."""
+    compared = compare_cells(old, cells, threshold, doubt=_DOUBT * threshold)
+    both = _beside_sweep(cells, swept).merge(compared[[*CELL, "change", "verdict"]])
+    suspect = (both["change"] > _SUSPECT * threshold) & (both["rounds"] < ROUNDS)
+    scattered = (margins(both) > _SUSPECT * threshold) | (both["sweep_shift"].abs() > threshold)
+    return both[suspect | ((both["verdict"] == Verdict.SLOWER) & scattered)]
+
+
 def _beside_sweep(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
     """With `sweep_shift`: how much slower the sweep read each cell, as a natural logarithm."""
     both = cells.merge(swept[[*CELL, "latency_us"]], on=CELL, suffixes=("", "_swept"))
@@ -114,9 +128,9 @@ def _beside_sweep(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
 
 
 def _reaching(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
-    """The margin reaches up to the sweep's reading: a kernel can keep a slower speed for a whole process."""
+    """The margin reaches up to the sweep's reading, which may be of a worse address than any round's."""
     both = _beside_sweep(cells, swept)
-    return both.assign(margin=np.fmax(both["margin"], both["sweep_shift"].clip(upper=_SECOND_SPEED)))
+    return both.assign(margin=np.fmax(both["margin"], both["sweep_shift"].clip(upper=_WORST_ADDRESS)))
 
 
 def _no_slowdown(comparison: Comparison) -> list[Check]:

@@ -15,7 +15,7 @@ from workbench.model.wording import counted
 from workbench.results import columns
 from workbench.results.verdicts import CELL, pooled
 from workbench.results.winners import LEAST_MARGIN
-from workbench.workflows.alternation import ROUNDS, time_in_turn
+from workbench.workflows.alternation import time_in_turn
 
 
 @dataclass(frozen=True)
@@ -25,17 +25,20 @@ class Retimer:
     settings: Settings
     progress: bool
 
-    def settle(self, first: pd.DataFrame, unsettled: Callable[[pd.DataFrame], pd.DataFrame]) -> pd.DataFrame:
+    def settle(
+        self, first: pd.DataFrame, unsettled: Callable[[pd.DataFrame], pd.DataFrame], most_rounds: int
+    ) -> pd.DataFrame:
         """The sweep's cells, with the median of their new readings for those that were timed again.
 
         Args:
             first: The cells for the first round.
             unsettled: Given the cells that were timed again, pooled, says which need another round.
+            most_rounds: Each has a process, a seed and so operand addresses of its own.
         """
         families = {BASELINE: builtin_family(BASELINE)} | {family.name: family for family in self.families}
         rounds: list[pd.DataFrame] = []
         cells, todo = pooled(self.swept).assign(rounds=0), first
-        while len(rounds) < ROUNDS and len(chosen := self._with_control(cells, todo)):
+        while len(rounds) < most_rounds and len(chosen := self._with_control(cells, todo)):
             if self.progress:
                 print(
                     f"Round {len(rounds) + 1}: timing {counted(len(chosen), 'cell')} again", file=sys.stderr
