@@ -86,8 +86,9 @@ def test_the_policy_benchmarks_keep_a_model_and_try_it_on_new_shapes(execute, tm
     options = {"db": str(db), "kinds": ["model"], "keep_model_as": "model.json"}
     assert "fit_s" in execute("benchmarks/policy_quality.ipynb", **options)
     options = {"policy": "model.json", "problems": "16x96x96,64x96x96", "top_k": 1, "record_in": "r.csv"}
+    pytest.importorskip("torch", reason="torch is not installed")
     assert "2 shapes in" in execute("benchmarks/new_models.ipynb", **options)
-    assert pd.read_csv(tmp_path / "r.csv")["pick"].tolist() == ["policy"] * 2
+    assert pd.read_csv(tmp_path / "r.csv")["pick"].tolist() == ["matmul"] * 2 + ["policy"] * 2
 
 
 def test_starter_notebooks_are_clean_and_overwrite_nothing(tmp_path):
