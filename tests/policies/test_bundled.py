@@ -1,5 +1,7 @@
 """The recordings, the policies and the figures that come with the workbench."""
 
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 
@@ -14,10 +16,19 @@ from workbench.policies.bundled import bundled_policies
 from workbench.policies.candidate import VENDOR
 from workbench.results import columns
 from workbench.results.recordings import recording, recordings
+from workbench.workflows import policy_loading
 from workbench.workflows.notes import PolicyWarning
 
 DENSE, LAYERS = "recorded:h100-dense", "recorded:h100-layers"
 FIGURES = bundled("docs", "figures.md").read_text()
+
+
+@pytest.fixture(autouse=True)
+def gpus(monkeypatch):
+    """Those that "bundled" goes by, whatever this machine has."""
+    found = []
+    monkeypatch.setattr(policy_loading, "survey_gpus", lambda: SimpleNamespace(devices=found))
+    return found
 
 
 def test_recordings_are_small_and_labelled():
@@ -36,10 +47,10 @@ def test_a_recording_cannot_be_written_to():
         workbench.open_results("recorded:h900")
 
 
-@pytest.mark.parametrize("name", ["dense", "fp16", "rrr", "quantized", "fp8-block", "triton"])
+@pytest.mark.parametrize("name", [name for name in recordings() if not name.endswith(("layers", "repeat"))])
 def test_the_published_rows_and_figures_are_the_recordings(name, tmp_path):
-    results = workbench.open_results(f"recorded:h100-{name}")
-    records.record(results, tmp_path / "rows.csv", "triton" if name == "triton" else "best")
+    results = workbench.open_results(name)
+    records.record(results, tmp_path / "rows.csv", "triton" if name.endswith("triton") else "best")
     published = pd.read_csv(bundled("data", "benchmarks", "vs_vendor.csv"))
     assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(
         results.df.groupby(columns.PROBLEM)
@@ -56,9 +67,11 @@ def test_the_unseen_suite_shares_no_layer_with_the_others():
     assert len(groups["layers"]) >= 30
 
 
-def test_rescoring_the_bundled_policy_gives_the_figure_in_its_file():
-    policy = workbench.load_policy("bundled", arch="sm_90")
-    scores = workbench.score_policies(policy, LAYERS).summary.iloc[0]
+@pytest.mark.parametrize("card", ["h100", "h200"])
+def test_rescoring_the_bundled_policy_gives_the_figure_in_its_file(card):
+    policy = workbench.load_policy(f"bundled:{card}-bf16")
+    scores = workbench.score_policies("bundled", f"recorded:{card}-layers").summary.iloc[0]
+    assert scores["policy"] == policy.name
     assert scores["efficiency"] == pytest.approx(policy.held_out.mean, abs=1e-4)
     assert scores["missing"] == 0
     assert scores["held_out_speedup"] > 1
@@ -91,6 +104,22 @@ def test_bundled_means_the_one_for_the_problem_and_each_has_a_name():
     for name, dtype in (("bundled:h100-fp4", None), ("bundled", "fp32")):
         with pytest.raises(workbench.InputError, match="bundled:h100-mxfp4"):
             workbench.load_policy(name, dtype=dtype)
+
+
+@pytest.mark.parametrize(
+    ("device", "card"),
+    [
+        ("NVIDIA H200", "h200"),
+        ("NVIDIA H200 NVL", "h200"),
+        ("NVIDIA H100 PCIe", "h100"),
+        ("NVIDIA H20", "h100"),
+    ],
+)
+def test_bundled_means_the_one_for_this_card_unless_it_is_scored_on_anothers_times(gpus, device, card):
+    gpus.append(SimpleNamespace(name=device, arch="sm_90"))
+    assert workbench.load_policy("bundled", dtype="fp16").name == f"{card}-fp16"
+    scores = workbench.score_policies("bundled", "recorded:h100-quantized", dtype="int8")
+    assert scores.summary["policy"].tolist() == ["h100-int8"]
 
 
 @pytest.mark.parametrize("policy", bundled_policies(), ids=lambda policy: policy.name)

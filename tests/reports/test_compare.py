@@ -180,9 +180,10 @@ def test_sides_with_nothing_in_common_say_why():
 
 
 def test_two_recorded_runs_of_the_same_code_seldom_differ():
+    """They are from two hosts, where cuBLAS's own times differ, so most cells are ambiguous."""
     first, second = "recorded:h100-dense", "recorded:h100-repeat"
     shares = (
         workbench.compare(first, second).df.dropna(subset="change")["verdict"].value_counts(normalize=True)
     )
     assert shares["slower"] + shares["faster"] < 0.01
-    assert shares["same"] > 0.5
+    assert shares["same"] > 0.15

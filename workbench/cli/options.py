@@ -20,4 +20,4 @@ FastAccumulation = Annotated[
     bool, Option("--fast-accumulation", help="Let fp8 sums stay in the tensor cores.")
 ]
 MaxInstances = Annotated[int | None, Option(min=1, help="Sample at most this many kernels of each family.")]
-Seed = Annotated[int, Option(min=0, help="For sampling, and for the order of measuring.")]
+Seed = Annotated[int, Option(min=0, help="For sampling, the order of measuring, and operands' addresses.")]

@@ -19,7 +19,7 @@ _GUARD_BYTES = 4096
 _GUARD = 0x5A
 _SHIFTS = 256
 """An operand starts up to so many guard bands into its allocation. Where tiles overhang a matrix, the page
-that it starts in moves some kernels' times by 30%, and an allocator would hand out the same one each run."""
+that it starts in slows some kernels by up to 66%, and an allocator would hand out the same one each run."""
 _NAN = 0xFF
 """A float of any width made of this byte is NaN."""
 _NAN_WORD = -1

@@ -18,10 +18,15 @@ def bundled_policies() -> tuple[FittedPolicy, ...]:
 
 
 def bundled_policy(problem: Problem, arch: str | None, device: str) -> FittedPolicy | None:
-    """The one for this kind of problem: on this very device, or else on another of its architecture."""
+    """The one for this kind of problem: for the card in the device's name, or else of its architecture."""
     fitting = [
         policy
         for policy in bundled_policies()
         if policy.scope.covers(problem) and arch in (None, policy.scope.arch)
     ]
-    return min(fitting, key=lambda policy: policy.scope.device != device, default=None)
+    return min(fitting, key=lambda policy: _card(policy) not in device.lower(), default=None)
+
+
+def _card(policy: FittedPolicy) -> str:
+    """A file is named as in `h200-fp8`."""
+    return policy.name.partition("-")[0]

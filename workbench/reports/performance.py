@@ -38,9 +38,9 @@ _DOUBT = 0.5
 """The share of the threshold by which a slowdown must clear the noise. Among thousands of unchanged cells,
 a few stay 3% off through every round, with samples that agree."""
 _MOST_ROUNDS = 12
-"""Where addresses decide a kernel's speed, 40% or more of them give its best. So many seldom all miss it."""
-_WORST_ADDRESS = 0.3
-"""A reading that is further off than this was disturbed."""
+"""Where addresses decide a kernel's speed, about half of them give its best. So many seldom all miss it."""
+_FURTHEST_REACH = 0.3
+"""Or one disturbed reading would blind the gate to its cell."""
 _SCREENING_OVERHEAD = 1.01
 """Starting a graph takes a larger share of screening's short samples than of a final's."""
 
@@ -130,7 +130,7 @@ def _beside_sweep(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
 def _reaching(cells: pd.DataFrame, swept: pd.DataFrame) -> pd.DataFrame:
     """The margin reaches up to the sweep's reading, which may be of a worse address than any round's."""
     both = _beside_sweep(cells, swept)
-    return both.assign(margin=np.fmax(both["margin"], both["sweep_shift"].clip(upper=_WORST_ADDRESS)))
+    return both.assign(margin=np.fmax(both["margin"], both["sweep_shift"].clip(upper=_FURTHEST_REACH)))
 
 
 def _no_slowdown(comparison: Comparison) -> list[Check]:

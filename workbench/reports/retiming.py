@@ -59,8 +59,8 @@ class Retimer:
 
 
 def _pooled_with_luck(readings: pd.DataFrame) -> pd.DataFrame:
-    """The margin reaches down to the fastest sample: some kernels have two speeds, and among thousands of
-    cells a few baselines caught the better one.
+    """The margin reaches down to the fastest sample: some kernels have several speeds, and among thousands
+    of cells a few baselines caught the best.
     """
     cells = pooled(readings.assign(fastest_us=readings.groupby(CELL)["fastest_us"].transform("min")))
     luck = np.log(cells["latency_us"] / cells["fastest_us"]) + LEAST_MARGIN

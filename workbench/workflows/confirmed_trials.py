@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from workbench.families.base import Family
 from workbench.families.registry import FAMILY_NAMES
@@ -12,7 +13,7 @@ from workbench.model.reading import BASELINE, MODES
 from workbench.policies.candidate import Shape
 from workbench.policies.policy import shape_of
 from workbench.policies.scope import Scope
-from workbench.policies.selection import single
+from workbench.policies.selection import Readings, single
 from workbench.workflows.catalogue import Catalogue
 from workbench.workflows.confirm import confirm
 from workbench.workflows.evidence import Evidence
@@ -46,7 +47,8 @@ def confirmed_trials(request: Request, seeds: Sequence[int], kernel_timeout_s: f
         trial = request.trial(catalogue, weights, None)
         cells = [(scope.problem(shape, weights[shape]), kernel) for shape, kernel in trial.cells()]
         timings, rows = confirm(cells, catalogue, target, request.store, seeds, kernel_timeout_s, progress)
-        after = replace(request, results=request.store, run=None).evidence(scope) if evidence else None
+        anew = replace(request, read=partial(Readings, request.store, None))
+        after = anew.evidence(scope) if evidence else None
         done.append((replace(trial, timings=timings, matrix=swept(after) if after else None), rows))
     return done
 

@@ -1,7 +1,7 @@
 """Scoring policies on a store's results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import pandas as pd
@@ -60,7 +60,8 @@ def score_policies(
     """
     sources: list[Any] = list(policies) if isinstance(policies, list | tuple) else [policies]
     filters = checked_filters(filters)
-    stored = None if confirm else partial(Readings, results, run)
+    read = cache(partial(Readings, results, run))
+    stored = None if confirm else read
     listed = [
         policy
         for source in sources
@@ -81,7 +82,7 @@ def score_policies(
         _named(listed),
         rival,
         results,
-        run,
+        read,
         *families_named(family),
         filters,
         problems,
@@ -102,8 +103,10 @@ def score_policies(
 
 def _bundled(filters: Mapping[str, Any], stored: Callable[[], Readings] | None) -> list[Policy]:
     """One for each datatype that is named. Where the default covers none of the results, those that do."""
-    usual = [read_unbound(BUNDLED, **{**filters, "dtype": dtype}) for dtype in filters.get("dtype", [None])]
     scopes = stored().scopes(**filters) if stored else []
+    devices = {scope.device for scope in scopes}
+    wanted = {**filters, "device": devices.pop()} if len(devices) == 1 else filters
+    usual = [read_unbound(BUNDLED, **{**wanted, "dtype": dtype}) for dtype in filters.get("dtype", [None])]
     if any(covers(policy, scope) for policy in usual for scope in scopes):
         return usual
     fitting = (bundled_policy(scope.problem((1, 1, 1)), scope.arch, scope.device) for scope in scopes)

@@ -66,7 +66,7 @@ def sweep(
         arch: The architecture. If no device here has it, the kernels are only compiled.
         db: The result store. None is the user's own.
         mode: "burst" rests between samples; "sustained" heats the card and does not.
-        seed: For the order of measuring, and for `max_instances`. The inputs never change.
+        seed: For the order of measuring, operands' addresses and `max_instances`. The values never change.
         fresh: Measure every cell again. The earlier readings stay in the store.
         compile_only: Build and inspect the kernels, but run none.
         max_instances: Sample at most this many of each family's kernels, evenly across its pipelines.

@@ -1,8 +1,7 @@
 """Setting policies up to be scored: on which scopes and shapes, and with which times."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from workbench.policies.policy import Policy, choices
 from workbench.policies.rules import RulePolicy
 from workbench.policies.scope import Scope
 from workbench.policies.scoring import Trial
-from workbench.policies.selection import Readings, ResultSource, Run, single
+from workbench.policies.selection import Readings, ResultSource, single
 from workbench.results.results import Results, store_path
 from workbench.workflows.catalogue import Catalogue
 from workbench.workflows.evidence import Evidence, gather
@@ -35,16 +34,17 @@ class Request:
     policies: Mapping[str, Policy]
     baseline: Policy
     results: ResultSource
-    run: Run
+    read: Callable[[], Readings]
+    """Reads the results once, and only if asked: there may be none yet to confirm against."""
     family_names: list[str] | None
     families: list[Family]
     filters: Mapping[str, Any]
     problems: ProblemSource | None
     vendor: bool
 
-    @cached_property
+    @property
     def readings(self) -> Readings:
-        return Readings(self.results, self.run)
+        return self.read()
 
     @property
     def store(self) -> Path:
