@@ -38,6 +38,15 @@ def test_the_benchmark_notebook_records_a_row_a_shape(execute, tmp_path):
     assert rows["kernel"].str.endswith("_48x64x128_6x16").all()
 
 
+def test_the_published_repeatability_is_the_recordings(execute):
+    rows = {
+        line.split()[0]: line.split() for line in execute("benchmarks/repeatability.ipynb").splitlines()[1:4]
+    }
+    published = bundled("docs", "figures.md").read_text()
+    assert f"95% within {rows['winners'][3]}%, and all within {rows['winners'][5]}% |" in published
+    assert f"95% within {rows['final'][3]}%, and 99% within {rows['final'][4]}% |" in published
+
+
 def test_the_autotuner_times_the_same_cells_as_the_sweep(execute):
     pytest.importorskip("triton", reason="triton is not installed")
     space = {"pipeline": "pack_ab", "tile_m": [6, 48], "tile_n": 64, "micro_n": 16}

@@ -6,7 +6,10 @@ from workbench.model.reading import BASELINE, Stage, Status
 from workbench.policies.fitted import FittedPolicy
 from workbench.results import columns
 from workbench.results.results import Results
+from workbench.results.verdicts import CELL
 from workbench.results.winners import geometric_mean
+
+_TIMES = ["latency_us_x", "latency_us_y"]
 
 
 def quantised_speedups(results: Results) -> pd.DataFrame:
@@ -40,8 +43,16 @@ def throughput(results: Results) -> dict[str, float]:
     return {"kernels": kernels, "cells": len(timed), "seconds": seconds, "cells_per_s": len(timed) / seconds}
 
 
-def disagreement(first: Results, second: Results) -> pd.Series:
-    """For each problem, how far apart the two runs' winning times are, relative to the lower one."""
-    pairs = first.best(vendor=False).merge(second.best(vendor=False), on=columns.PROBLEM)
-    times = pairs.set_index(["M", "N", "K"])[["latency_us_x", "latency_us_y"]]
-    return times.max(axis=1) / times.min(axis=1) - 1
+def repeatability(first: Results, second: Results) -> pd.DataFrame:
+    """How far apart two runs' times are, in percent of the lower one: of the winners, and by stage."""
+    cells = first.df.merge(second.df, on=CELL).dropna(subset=_TIMES)
+    pairs = {"winners": first.best(vendor=False).merge(second.best(vendor=False), on=columns.PROBLEM)}
+    pairs |= {str(stage): cells[(cells[["stage_x", "stage_y"]] == stage).all(axis=1)] for stage in Stage}
+    apart = pd.concat(
+        {name: rows[_TIMES].max(axis=1) / rows[_TIMES].min(axis=1) - 1 for name, rows in pairs.items()}
+    )
+    return (
+        (100 * apart)
+        .groupby(level=0, sort=False)
+        .describe(percentiles=[0.5, 0.95, 0.99])[["count", "50%", "95%", "99%", "max"]]
+    )
