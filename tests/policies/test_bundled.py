@@ -207,6 +207,14 @@ def test_bundled_is_scored_on_each_datatype_that_is_named_or_else_stored():
         assert scored("bundled:h100-fp8", "quantized", dtype=["fp8", "int8"]) == ["h100-fp8"]
 
 
+def test_scoring_on_two_cards_results_says_which_it_leaves_out(db):
+    workbench.import_results(["recorded:h100-fp8-block", "recorded:h200-fp8-block"], db)
+    with pytest.warns(PolicyWarning, match="not scored.*NVIDIA H200.*--device"):
+        workbench.score_policies("bundled", db, dtype="fp8_block")
+    scores = workbench.score_policies("bundled", db, device="h200")
+    assert scores.summary["policy"].tolist() == ["h200-fp8-block"]
+
+
 def test_an_efficiency_says_when_it_leaves_shapes_out():
     assert "worst 100.0%) on only " in str(workbench.score_policies("bundled", "recorded:h100-triton"))
 
@@ -227,11 +235,14 @@ def test_bundled_follows_the_problems_in_pick_and_export(write, tmp_path, capsys
             run(["export", "bundled", "--problems", shapes, "-o", str(header := tmp_path / f"{name}.cuh")])
             == 0
         )
+        assert f"{name} covers" in capsys.readouterr().err
         assert kernel in header.read_text()
         assert "nullptr" in header.read_text()
 
 
 def test_another_family_and_an_ending_that_names_no_format_are_refused(tmp_path):
+    with pytest.raises(workbench.InputError, match=r"the architecture 'H200'; give one by name: .*h200-bf16"):
+        workbench.load_policy("bundled", arch="H200")
     with pytest.raises(workbench.InputError, match="kernels of hopper, not of triton"):
         workbench.load_policy("bundled", family="triton")
     with pytest.raises(workbench.InputError, match=r"policy\.yaml names no format"):

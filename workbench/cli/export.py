@@ -23,5 +23,7 @@ def export(
     from workbench.workflows.policy_loading import policy_for
 
     listed = workbench.load_problems(problems) if problems else None
-    paths = policy_for(policy, listed or ()).export(output, format, problems=listed, db=db, force=force)
+    loaded = policy_for(policy, listed or ())
+    paths = loaded.export(output, format, problems=listed, db=db, force=force)
+    shared.say_which(policy, loaded)
     print(*paths, sep="\n")

@@ -22,7 +22,6 @@ def pick(
 ) -> None:
     """Print the kernel that a policy picks, and on standard error why."""
     from workbench.formats.cells import sizes as checked_sizes
-    from workbench.policies.fitted import FittedPolicy
     from workbench.results.csv_file import csv_text
     from workbench.workflows.policy_loading import policy_for
 
@@ -31,8 +30,7 @@ def pick(
         raise InputError("give a shape as M N K, or else --problems")
     listed = workbench.load_problems(problems) if problems else [workbench.Problem(*checked_sizes(*words))]
     loaded = policy_for(policy, listed, family=family, arch=arch, dtype=dtype)
-    if policy == "bundled" and isinstance(loaded, FittedPolicy):
-        print(f"{loaded.name} covers {loaded.scope}", file=sys.stderr)
+    shared.say_which(policy, loaded)
     if problems:
         print(csv_text(loaded.picks(listed)), end="")
         return

@@ -11,7 +11,10 @@ from typer import Argument, Option
 
 from workbench.model.errors import InputError, one_line
 
-POLICY_HELP = "A policy file, a vLLM config, file.py:function, vendor, bundled, or a tile rule: gfx1151."
+POLICY_HELP = (
+    "A policy file, a vLLM config, file.py:function, vendor, bundled, a bundled one by name: "
+    "bundled:h200-bf16, or a tile rule: gfx1151."
+)
 
 Policy = Annotated[str, Argument(metavar="POLICY", help=POLICY_HELP, show_default=False)]
 Db = Annotated[Path | None, Option(help="The result store. Default: your own; see doctor.")]
@@ -35,6 +38,12 @@ def run_named(text: str | None) -> Any:
     if text not in (None, "last") and not (text.isascii() and text.isdecimal() and len(text) < 18):
         raise InputError(f"run cannot be {one_line(text, 40)!r}; accepted: a run's number, or last")
     return text if text in (None, "last") else int(text)
+
+
+def say_which(source: str, loaded: Any) -> None:
+    """`bundled` stands for one of many."""
+    if source == "bundled":
+        print(f"{loaded.name} covers {loaded.scope}", file=sys.stderr)
 
 
 @contextmanager

@@ -126,7 +126,8 @@ def _bundled(name: str, wanted: Mapping[str, Any]) -> Policy:
             return policy
     what = ", ".join([str(plain.dtype), plain.layout, *(operands or ())])
     offered = "; ".join(f"{key} ({policy.scope.what})" for key, policy in named.items())
-    raise InputError(f"no bundled policy covers {what} on {arch or 'any GPU'}; there are: {offered}")
+    where = f"the architecture {arch!r}" if arch else "any GPU"
+    raise InputError(f"no bundled policy covers {what} on {where}; give one by name: {offered}")
 
 
 def _from_file(path: Path) -> Policy:

@@ -84,8 +84,10 @@ def stored_trials(request: Request) -> Done:
             held = "; ".join(dict.fromkeys(scope.what for scope in scopes))
             raise InputError(f"{policy.name} covers {policy.scope.what}, and the results hold only: {held}")
     if request.fitted:  # A fitted policy chooses from a mixture: its own device if that is there.
-        scopes = [scope for scope in scopes if any(covers(policy, scope) for policy in request.fitted)]
-        scopes = [scope for scope in scopes if any(p.scope == scope for p in request.fitted)] or scopes
+        covered = [scope for scope in scopes if any(covers(policy, scope) for policy in request.fitted)]
+        scopes = [scope for scope in covered if any(p.scope == scope for p in request.fitted)] or covered
+        if others := sorted({s.where for s in covered} - {s.where for s in scopes}):
+            warn(f"not scored, as no policy here was fitted on it: {', '.join(others)}; --device chooses it")
     if left := [name for name in request.filters.get("dtype", ()) if all(s.dtype != name for s in scopes)]:
         warn(f"not scored, as no fitted policy here covers its results: {', '.join(left)}")
     apart = bool(request.fitted) or "dtype" in request.filters
