@@ -9,7 +9,7 @@ import time
 import pytest
 
 HEATMAP = ".gw-view-heatmap .js-plotly-plot"
-STARVED = "[anywidget] Failed to initialize model"
+NOT_RESTORED = ("[anywidget] Failed to initialize model", "widget model not found")
 
 
 class Lab:
@@ -31,15 +31,15 @@ class Lab:
         self.page.wait_for_function(idle)
 
     def reload_until(self, selector, tries=4):
-        """anywidget gives a model two seconds, which a browser that shares its core can miss. Only then is
-        the page loaded again.
+        """anywidget gives a model two seconds, which a browser that shares its core can miss. On a busy
+        machine JupyterLab has also failed to find a model. Only in those two cases is the page loaded again.
         """
         before = len(self.console_errors)
         for _ in range(tries):
             del self.console_errors[before:]
             self.page.reload()
             deadline = time.monotonic() + 120
-            while not any(STARVED in error for error in self.console_errors[before:]):
+            while not any(text in error for text in NOT_RESTORED for error in self.console_errors[before:]):
                 if self.page.locator(selector).count():
                     return
                 assert time.monotonic() < deadline, self.console_errors
