@@ -9,7 +9,18 @@ import time
 import pytest
 
 HEATMAP = ".gw-view-heatmap .js-plotly-plot"
-NOT_RESTORED = ("[anywidget] Failed to initialize model", "widget model not found")
+NOT_RESTORED = "widget model not found"
+STARTED_LATE = "[anywidget] Failed to initialize model"
+# anywidget gives a model two seconds to start. Here they are over at once, as they can be in a busy browser.
+ALWAYS_LATE = """
+const timeout = AbortSignal.timeout;
+AbortSignal.timeout = (ms) => {
+  if (ms !== 2000) return timeout.call(AbortSignal, ms);
+  const late = new AbortController();
+  queueMicrotask(() => late.abort());
+  return late.signal;
+};
+"""
 
 
 class Lab:
@@ -17,29 +28,31 @@ class Lab:
 
     def __init__(self, page, folder):
         self.page, self.folder = page, folder
-        self.console_errors = []
-        page.on("pageerror", lambda error: self.console_errors.append(str(error)))
-        page.on("console", self._note_error)
+        self.console_errors, self.late_starts = [], 0
+        page.on("pageerror", lambda error: self._note_error(str(error)))
+        page.on("console", lambda message: message.type == "error" and self._note_error(message.text))
 
     def command(self, name, **arguments):
         self.page.evaluate(
             "([name, args]) => void window.jupyterapp.commands.execute(name, args)", [name, arguments]
         )
 
+    def start_widgets_late(self):
+        """From the next load of the page on."""
+        self.page.add_init_script(ALWAYS_LATE)
+
     def wait_for_kernel(self):
         idle = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel?.status === 'idle'"
         self.page.wait_for_function(idle)
 
     def reload_until(self, selector, tries=4):
-        """anywidget gives a model two seconds, which a browser that shares its core can miss. On a busy
-        machine JupyterLab has also failed to find a model. Only in those two cases is the page loaded again.
-        """
+        """On a busy machine JupyterLab can fail to find a model. Only then is the page loaded again."""
         before = len(self.console_errors)
         for _ in range(tries):
             del self.console_errors[before:]
             self.page.reload()
             deadline = time.monotonic() + 120
-            while not any(text in error for text in NOT_RESTORED for error in self.console_errors[before:]):
+            while not any(NOT_RESTORED in error for error in self.console_errors[before:]):
                 if self.page.locator(selector).count():
                     return
                 assert time.monotonic() < deadline, self.console_errors
@@ -81,10 +94,11 @@ class Lab:
             self.page.wait_for_timeout(700)
             self.page.screenshot(path=f"{folder}/{name}-{theme.lower()}.png")
 
-    def _note_error(self, message):
-        # JupyterLab logs each optional resource that the server does not have.
-        if message.type == "error" and "Failed to load resource" not in message.text:
-            self.console_errors.append(message.text)
+    def _note_error(self, text):
+        if STARTED_LATE in text:
+            self.late_starts += 1
+        elif "Failed to load resource" not in text:  # JupyterLab asks for optional ones.
+            self.console_errors.append(text)
 
 
 @pytest.fixture
@@ -119,6 +133,7 @@ def lab(tmp_path, tool):
             page.goto(f"http://127.0.0.1:{port}/?token={token}")
             opened.wait_for_kernel()
             yield opened
+            print("Console errors:", opened.console_errors, (tmp_path / "lab.log").read_text(), sep="\n")
             browser.close()
     finally:
         server.terminate()

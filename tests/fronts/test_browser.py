@@ -65,8 +65,13 @@ def test_choose_run_click_fit_download_and_reload(lab, write):
     lab.open_tab("Heatmap")
     lab.command("docmanager:save")
     page.wait_for_function("!window.jupyterapp.shell.currentWidget.context.model.dirty")
+    lab.start_widgets_late()
     lab.reload_until(".gw-view-heatmap .heatmap-label:has-text('★')")
     assert lab.heatmap_values() == shown
+    assert lab.late_starts > 0
+    page.select_option(".gw-shape select", label="64x256x256")
+    page.wait_for_selector(".gw-view-heatmap .gtitle:has-text('64x256x256')")
+    assert json.loads(lab.download(".gw-save-sweep").read_text())[0]["pipeline"] == ["pack_ab"]
 
     hung = write("hung.py", 'import time\nDEVICE = "cpu"\ndef gemm(a, b, out):\n    time.sleep(600)\n')
     page.click(".gw-more .jupyter-widget-Collapse-header")
