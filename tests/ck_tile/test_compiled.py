@@ -67,12 +67,19 @@ def built_and_checked(family, config, arch, signature):
             "rcr",
             {"tile": "192x128x32", "warps": "4x1x1", "warp_tile": "16x16x32", "pad_n": True},
         ),
-        ("gfx942", "int8", "ccr", {"pad_k": True, "pad_n": True, "d_operands": ["bias"]}),
+        ("gfx942", "int8", "ccr", {"tile": "64x64x64", "pad_k": True, "pad_n": True, "d_operands": ["bias"]}),
+        # With no GPU to ask, CK's check assumes waves of 64. This tile is loaded alike in waves of 32.
         (
             "gfx1151",
             "bf16",
             "rrr",
-            {"pipeline": "mem", "scheduler": "interwave", "epilogue": "default", "pad_n": True},
+            {
+                "tile": "64x64x64",
+                "pipeline": "mem",
+                "scheduler": "interwave",
+                "epilogue": "default",
+                "pad_n": True,
+            },
         ),
     ],
 )

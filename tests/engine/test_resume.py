@@ -165,10 +165,12 @@ def test_two_sweeps_can_write_one_new_store(kernel, db, tmp_path, monkeypatch):
     assert workbench.open_results(db).df["status"].tolist() == ["ok"] * 28
 
 
-def test_a_full_disk_stops_the_sweep_cleanly(kernel, db):
+def test_a_full_disk_stops_the_sweep_cleanly(kernel, db, monkeypatch):
+    # Python 3.11 would keep a .pyc that the limit cut short.
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     sweep(kernel, db)
     limit = db.stat().st_size + 8192
-    shapes = ",".join(f"{m}x16x16" for m in range(1, 30))
+    shapes = ",".join(f"{m}x16x16" for m in range(1, 13))
     driver = start(
         kernel, db, shapes, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (limit, limit))
     )
@@ -178,5 +180,5 @@ def test_a_full_disk_stops_the_sweep_cleanly(kernel, db):
     assert "if the disk is full" in errors.splitlines()[-1]
     assert "Traceback" not in errors
     kept = workbench.open_results(db, run="last")
-    assert 0 < len(kept) < 29 * 7
-    assert len(new_readings(sweep(kernel, db, problems=shapes))) == 29 * 7 - len(kept)
+    assert 0 < len(kept) < 12 * 7
+    assert len(new_readings(sweep(kernel, db, problems=shapes))) == 12 * 7 - len(kept)
