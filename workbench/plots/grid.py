@@ -19,6 +19,8 @@ _BLANKS = [[0, "rgba(128,128,128,0.15)"], [1, "rgba(213,94,0,0.45)"]]
 """Skipped, and failed."""
 _MOST_LABELLED_COLUMNS = 32
 _NARROWEST_PX = 500
+_DIGIT_EM, _MARK_EM = 0.7, 1.2
+"""In bold. The mark's includes the gap between cells."""
 _SHOWN = ["kernel", "shape", "status", "reason", "stage", "flags", "tflops", "latency_us", "speedup", "noise"]
 _DECIDING = ["family", "out_dtype", "fast_accumulation", "samples", "gbps", "cu_count", "origin", "time"]
 
@@ -66,6 +68,9 @@ def heatmap(
     shared = {"x": list(map(plain, xs)), "y": list(map(plain, ys)), "xgap": 2, "ygap": 2}
     shared |= {"texttemplate": "%{text}"} if len(xs) <= _MOST_LABELLED_COLUMNS else {}
     longest = max((len(number(c["_value"])) + 1 for c in cells.values() if pd.notna(c["_value"])), default=1)
+    size = _font_size(len(xs), longest)
+    # What spills out of a cell is lost against a dark page, and an 8 then reads as a 3.
+    crowded = len(xs) * size * (_DIGIT_EM * (longest - 1) + _MARK_EM) > _NARROWEST_PX
     blanks = {
         "z": grid(lambda cell: int(cell["status"] in FAILURES) if pd.isna(cell["_value"]) else None),
         "text": grid(lambda cell: _blank_label(cell) if pd.isna(cell["_value"]) else "", ""),
@@ -74,9 +79,9 @@ def heatmap(
     }
     values = {
         "z": grid(lambda cell: None if pd.isna(cell["_value"]) else cell["_value"]),
-        "text": grid(lambda cell: _label(cell, timed), ""),
+        "text": grid(lambda cell: _label(cell, timed, crowded), ""),
         "hovertext": grid(_hover, ""),
-        "textfont": {"size": _font_size(len(xs), longest)},
+        "textfont": {"size": size},
         "customdata": grid(lambda cell: cell["_row"]),
         **{"hoverinfo": "text", "hoverongaps": True, "colorbar": {"thickness": 12, "outlinewidth": 0}},
         **{"colorscale": "Viridis", "reversescale": not METRICS[value].higher_is_better},
@@ -85,7 +90,8 @@ def heatmap(
     axes: dict[str, Any] = {"xaxis": category_axis(x), "yaxis": category_axis(y)}
     axes["xaxis"]["title"]["text"] += f'<br><span style="font-size:11px">{key}</span>' * bool(key and cells)
     traces = [{"type": "heatmap"} | shared | trace for trace in (blanks, values)]
-    return figure(traces, *_titles(rows, value), height=max(420, 150 + 22 * len(ys)), **axes)
+    height = max(420, 150 + (24 if crowded else 22) * len(ys))
+    return figure(traces, *_titles(rows, value), height=height, **axes)
 
 
 def axis_choices(rows: pd.DataFrame) -> list[str]:
@@ -125,8 +131,9 @@ def _order(label: Any) -> tuple[int, Any]:
     return 0, label
 
 
-def _label(cell: Cell, timed: bool) -> str:
-    text = "" if pd.isna(cell["_value"]) else number(cell["_value"]) + cell["_mark"]
+def _label(cell: Cell, timed: bool, crowded: bool) -> str:
+    mark = f"<br>{cell['_mark']}" if crowded and cell["_mark"] else cell["_mark"]
+    text = "" if pd.isna(cell["_value"]) else number(cell["_value"]) + mark
     return f"<b>{text}</b>" if text and timed and cell["stage"] == Stage.FINAL else text
 
 
