@@ -1,4 +1,5 @@
 import json
+from importlib.metadata import version
 
 import pandas as pd
 
@@ -68,7 +69,8 @@ def test_choose_run_click_fit_download_and_reload(lab, write):
     lab.start_widgets_late()
     lab.reload_until(".gw-view-heatmap .heatmap-label:has-text('★')")
     assert lab.heatmap_values() == shown
-    assert lab.late_starts > 0
+    if version("anywidget").startswith("0.11."):  # Not every version has the time limit.
+        assert lab.late_starts > 0
     page.select_option(".gw-shape select", label="64x256x256")
     page.wait_for_selector(".gw-view-heatmap .gtitle:has-text('64x256x256')")
     assert json.loads(lab.download(".gw-save-sweep").read_text())[0]["pipeline"] == ["pack_ab"]
