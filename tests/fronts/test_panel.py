@@ -15,6 +15,7 @@ import pytest
 
 import workbench
 from workbench import Workbench
+from workbench.benchmarks import response_time
 from workbench.workflows.cell_details import command_for
 
 SLOW_OR_WRONG = """
@@ -170,3 +171,10 @@ def test_errors_are_shown_in_plain_words(write):
     panel._form.target.kernel_file.value = "<b>gone</b>.py"
     panel._settle()
     assert errors(panel)[0] == "there is no kernel file &lt;b&gt;gone&lt;/b&gt;.py"
+
+
+def test_the_response_benchmark_enlarges_the_recording_and_times_its_views(db):
+    rows = len(workbench.open_results(name := "recorded:h100-dense"))
+    response_time.enlarged_store(name, db, 3 * rows)
+    assert len(workbench.open_results(db, run="last")) == 3 * rows
+    assert "a size as an axis" in response_time.view_times_s(db)

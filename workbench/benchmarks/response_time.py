@@ -28,7 +28,7 @@ def enlarged_store(source: str, path: str | os.PathLike[str], rows: int) -> None
             _copy(sql, "problems", moved, f"id <= {problems}")
             moved = {"id": "NULL", "run_id": str(run), "problem_id": f"problem_id + {copy * problems}"}
             for table in ("labels", "readings"):
-                _copy(sql, table, moved, "run_id = 1")
+                _copy(sql, table, moved, f"run_id = 1 AND problem_id <= {problems}")
 
 
 def view_times_s(db: str | os.PathLike[str]) -> dict[str, float]:
