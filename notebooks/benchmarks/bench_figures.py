@@ -3,18 +3,23 @@
 import lzma
 import os
 import sqlite3
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
+from workbench import compare
+from workbench.comparison.result import under_test
 from workbench.model import columns
 from workbench.model.reading import BASELINE, Stage, Status
 from workbench.policies.fitted import FittedPolicy
 from workbench.results.output import write_csv
 from workbench.results.results import Results
-from workbench.results.verdicts import CELL
+from workbench.results.verdicts import CELL, Verdict
 from workbench.results.winners import geometric_mean
+from workbench.toolchains.devices import cpu_device
 
 _TIMES = ["latency_us_x", "latency_us_y"]
 
@@ -66,6 +71,37 @@ def repeatability(first: Results, second: Results) -> pd.DataFrame:
         .groupby(level=0, sort=False)
         .describe(percentiles=[0.5, 0.95, 0.99])[["count", "50%", "95%", "99%", "max"]]
     )
+
+
+def false_verdicts(first: Results, second: Results) -> dict[str, int]:
+    """How many timed cells `compare` calls slower or faster between two sweeps of the same code."""
+    cells = under_test(compare(first, second).df).dropna(subset="change")
+    return {"false": int(cells["verdict"].isin([Verdict.SLOWER, Verdict.FASTER]).sum()), "cells": len(cells)}
+
+
+def record_measurements(
+    path: str | os.PathLike[str], benchmark: str, cases: Mapping[str, Mapping[str, Any]], machine: str = ""
+) -> None:
+    """Puts each case's quantities in a file like `measurements.csv`, in place of their earlier values.
+
+    The machine is this one's processor, unless it is named.
+    """
+    machine, key = machine or cpu_device().name, ["benchmark", "case", "quantity"]
+    rows = pd.DataFrame(
+        [(benchmark, case, *each, machine) for case, values in cases.items() for each in values.items()],
+        columns=[*key, "value", "machine"],
+    ).astype({"value": float})
+    kept = pd.concat([pd.read_csv(path), rows]) if Path(path).exists() else rows
+    write_csv(kept.drop_duplicates(key, keep="last").sort_values(key[:2], kind="stable"), Path(path))
+
+
+def measurements_beside(path: str | os.PathLike[str]) -> Path:
+    """Where a notebook that records a row for each shape in `path` records its other figures."""
+    return Path(path).with_name("measurements.csv")
+
+
+def device_of(results: Results) -> str:
+    return str(results.runs["device"].iloc[0])
 
 
 def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -> pd.DataFrame:

@@ -7,7 +7,6 @@ import pytest
 
 import workbench
 from workbench import Problem
-from workbench.model.paths import bundled
 from workbench.numerics.arrays import TorchArrays
 from workbench.numerics.check import check
 from workbench.numerics.inputs import as_operands, draw_inputs
@@ -75,12 +74,3 @@ def test_the_fused_swiglu_is_right_and_counts_as_torch(db):
     results = workbench.sweep(race.problems("33x1200x256"), family=families, max_instances=2, db=db)
     assert results.passed, results
     assert bench_peers.peer_rows(results, "triton", race.suite)["peer"].tolist() == ["torch"]
-
-
-def test_the_manual_gives_each_recorded_race_its_own_figures():
-    table = bench_peers.speedups(pd.read_csv(bundled("data", "benchmarks", "vs_peers.csv")))
-    lines = bundled("docs", "figures.md").read_text().splitlines()
-    for (_, suite, dtype, activation, peer), row in table.iterrows():
-        start = f"| `{suite}` | {dtype}{f' with {activation}' * bool(activation)} | `{peer}`"
-        (line,) = (line for line in lines if line.startswith(start))
-        assert line.endswith(f"| {row['cases']:.0f} | {row['mean']:.3f}x | {row['lowest']:.3f}x |")

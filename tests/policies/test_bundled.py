@@ -1,4 +1,4 @@
-"""The recordings, the policies and the figures that come with the workbench."""
+"""The recordings and the policies that come with the workbench."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -29,7 +29,6 @@ from workbench.results.recordings import recording, recordings
 DENSE, LAYERS = "recorded:h100-dense", "recorded:h100-layers"
 NAMES = [policy.name for policy in bundled_policies()]
 each_policy = pytest.mark.parametrize("policy", NAMES, indirect=True)
-FIGURES = bundled("docs", "figures.md").read_text()
 
 
 @pytest.fixture
@@ -63,15 +62,13 @@ def test_a_recording_cannot_be_written_to():
 
 
 @pytest.mark.parametrize("name", [name for name in recordings() if not name.endswith(("layers", "repeat"))])
-def test_the_published_rows_and_figures_are_the_recordings(name, tmp_path):
+def test_the_published_rows_are_the_recordings(name, tmp_path):
     results = workbench.open_results(name)
     bench_figures.record(results, tmp_path / "rows.csv", "triton" if name.endswith("triton") else "best")
     published = pd.read_csv(bundled("data", "benchmarks", "vs_vendor.csv"))
     assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(
         results.df.groupby(columns.PROBLEM)
     )
-    means = bench_figures.quantised_speedups(results)["mean"]
-    assert all(f"{mean:.3f}x" in FIGURES for mean in means.xs("all", level="range"))
 
 
 def test_the_unseen_suite_shares_no_layer_with_the_others():
@@ -91,13 +88,6 @@ def test_rescoring_the_bundled_policy_gives_the_figure_in_its_file(card):
     assert scores["missing"] == 0
     assert scores["held_out_speedup"] > 1
     assert policy.held_out.shapes >= 300
-
-
-@each_policy
-def test_the_published_efficiency_is_the_policys(policy):
-    assert (
-        f"| {policy.held_out.mean:.1%} | {policy.held_out.p10:.1%} | {policy.held_out.worst:.1%} |" in FIGURES
-    )
 
 
 def test_a_tree_fitted_on_the_recording_holds_up_on_unseen_layers():
