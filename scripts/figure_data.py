@@ -168,7 +168,8 @@ def _recording(name: str) -> Results:
 
 @cache
 def _table(name: str) -> pd.DataFrame:
-    return pd.read_csv(bundled("data", "benchmarks", f"{name}.csv"), converters={"activation": str})
+    path = bundled("data", "benchmarks", f"{name}.csv")
+    return pd.read_csv(path, dtype={"activation": str}).fillna({"activation": ""})
 
 
 def _race(table: str, theirs: str, card: str, **wanted: str) -> Speedups:
