@@ -7,7 +7,7 @@ import pytest
 import workbench
 from workbench.families.registry import builtin_family, load_family
 from workbench.model.paths import bundled
-from workbench.sweeps.inspection import command_for
+from workbench.sweeps.cell_details import command_for
 
 pytestmark = pytest.mark.usefixtures("quick_sweeps")
 

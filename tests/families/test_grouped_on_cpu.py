@@ -20,8 +20,8 @@ from workbench.numerics.arrays import NumpyArrays, TorchArrays
 from workbench.numerics.check import check
 from workbench.numerics.inputs import as_operands, draw_inputs, offsets_of
 from workbench.numerics.reference import compute_reference
-from workbench.results.results import shape_labels
-from workbench.sweeps.inspection import command_for
+from workbench.results.labels import shape_labels
+from workbench.sweeps.cell_details import command_for
 
 TILE = {"pipeline": "pack_ab", "tile_m": 12, "tile_n": 16, "tile_k": 64, "micro_m": 6, "micro_n": 8}
 PLAIN = Problem(38, 42, 96, "fp32", "crr", experts=5, experts_per_token=2)

@@ -11,7 +11,7 @@ from workbench import Problem, plots
 from workbench.cli.main import run
 from workbench.model.reading import Reading, Stage, Status
 from workbench.results.store import DeviceKey, KernelKey, Row, Store
-from workbench.sweeps.inspection import describe_cell
+from workbench.sweeps.cell_details import describe_cell
 
 BF16 = "torch.mm in bf16, on dequantised operands"
 REFUSED = f"{BF16} (with block scales, PyTorch refuses it: N)"

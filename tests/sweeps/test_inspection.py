@@ -10,7 +10,7 @@ import pytest
 import workbench
 from workbench import InputError, Problem
 from workbench.cli.main import run
-from workbench.sweeps.inspection import command_for
+from workbench.sweeps.cell_details import command_for
 
 ONE_KERNEL = {"pipeline": "pack_ab", "tile_m": 48, "tile_n": 64, "micro_n": 16}
 KERNEL = "cpu_bf16_pack_ab_48x64x256_6x16"

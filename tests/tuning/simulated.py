@@ -9,7 +9,8 @@ from workbench.engine.pool.slots import DeviceSlot, RunJob, SlotUpdate
 from workbench.families.registry import builtin_family
 from workbench.model.architecture import Device, architecture
 from workbench.model.reading import BASELINE, Reading, Stage, Status
-from workbench.sweeps.target import DeviceSet, Target
+from workbench.sweeps.hosts import DeviceSet
+from workbench.sweeps.target import Target
 from workbench.tuning.whole_model import tune
 
 

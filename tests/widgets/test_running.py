@@ -12,7 +12,7 @@ import pytest
 
 from tests.widgets.driver import Driver
 from workbench import Workbench, open_results
-from workbench.sweeps.inspection import command_for
+from workbench.sweeps.cell_details import command_for
 from workbench.widgets.state import tabs
 
 pytestmark = pytest.mark.usefixtures("quick_sweeps")

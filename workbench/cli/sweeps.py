@@ -150,8 +150,9 @@ def sweep(
 ) -> None:
     """Compile, check and time kernels, and print the best for each problem as CSV."""
     from workbench.results.caveats import was_interpreted
+    from workbench.results.labels import job_column, kind_columns
     from workbench.results.output import check_writable, csv_text
-    from workbench.results.results import builds, job_column, kind_columns, store_path
+    from workbench.results.results import builds, store_path
     from workbench.sweeps.plan import choose_dtype
     from workbench.sweeps.target import choose_target
 

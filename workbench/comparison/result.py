@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.model.errors import counted, one_line
 from workbench.model.reading import BASELINE, UNTIMED, Status
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 from workbench.results.verdicts import REGRESSIONS, Verdict
 from workbench.results.winners import geometric_mean
 

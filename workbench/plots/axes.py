@@ -10,7 +10,7 @@ from workbench.model import columns
 from workbench.model.reading import BASELINE
 from workbench.results.frames import knob_columns
 from workbench.results.grouping import groups
-from workbench.results.results import kind_labels, shape_labels
+from workbench.results.labels import kind_labels, shape_labels
 
 NO_VALUE = "-"
 TITLES = {"shape": "M x N x K", "layer": "N x K", "tile": "tile_m x tile_n", "M_range": "M", "N_range": "N"}

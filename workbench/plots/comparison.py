@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 from workbench.model.errors import InputError, unknown
 from workbench.model.reading import BASELINE
 from workbench.plots.style import AXIS, BLUE, GREY, GRID, HEIGHT, LEGEND_BELOW, ORANGE, empty, figure, plain
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 from workbench.results.verdicts import COMPILE_THRESHOLD, Verdict
 
 _MARKERS = {

@@ -19,7 +19,7 @@ from workbench.plots.selection import rows_of, select_rows, winners_only
 from workbench.plots.shapes import roofs
 from workbench.plots.style import COLOURBAR, HEIGHT, empty, figure, note, number, plain, provenance
 from workbench.results.grouping import groups
-from workbench.results.results import kind_labels
+from workbench.results.labels import kind_labels
 
 METRICS = {
     "tflops": Metric("TFLOPS", True),

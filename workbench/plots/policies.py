@@ -21,7 +21,7 @@ from workbench.plots.style import (
     speedup_bars,
 )
 from workbench.results.caveats import ANOTHER_JOB
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 
 
 def policy_speedups(scores: Any, policy: str | None = None, dtype: str | None = None) -> go.Figure:

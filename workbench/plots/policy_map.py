@@ -9,7 +9,7 @@ from workbench.model.errors import InputError, counted
 from workbench.model.problem import DIMS, Problem, as_row
 from workbench.plots.regions import regions
 from workbench.plots.style import figure, plain
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 
 _MOST_SIZES, _MOST_LAYERS = 14, 22
 _WIDTH = 780

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from workbench.model.reading import BASELINE
 from workbench.results.caveats import baseline_jobs, earlier_kernels, job_name, was_interpreted
-from workbench.results.results import kind_labels
+from workbench.results.labels import kind_labels
 
 GREY = "#808080"
 """Readable on a light page and on a dark one."""

@@ -14,7 +14,8 @@ from workbench.model.cards import measured_card
 from workbench.model.datatypes import DATATYPES
 from workbench.model.problem import Problem
 from workbench.model.spec import ACTIVATIONS
-from workbench.sweeps.target import ClusterHosts, default_architecture
+from workbench.sweeps.hosts import ClusterHosts
+from workbench.sweeps.target import default_architecture
 from workbench.toolchains.devices import architecture_of, cpu_device, survey_gpus
 
 

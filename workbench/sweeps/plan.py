@@ -27,7 +27,8 @@ from workbench.model.errors import InputError, unknown
 from workbench.model.problem import Problem, without_defaults
 from workbench.model.reading import BASELINE
 from workbench.model.spec import GemmSpec
-from workbench.sweeps.target import DeviceSet, Target, with_baseline
+from workbench.sweeps.hosts import DeviceSet, with_baseline
+from workbench.sweeps.target import Target
 
 
 @dataclass

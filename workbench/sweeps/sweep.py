@@ -21,9 +21,10 @@ from workbench.formats.problems import ProblemSource, TokenCounts, for_model, lo
 from workbench.model.errors import InputError, check_number, counted, unknown
 from workbench.model.reading import MODES
 from workbench.results.results import Results, store_path
+from workbench.sweeps.hosts import DeviceChoice
 from workbench.sweeps.plan import Plan, plan_sweep, with_refinement
 from workbench.sweeps.run import Controls, Execution, Progress
-from workbench.sweeps.target import DeviceChoice, choose_target
+from workbench.sweeps.target import choose_target
 
 if TYPE_CHECKING:
     from workbench.policies.loading import PolicySource

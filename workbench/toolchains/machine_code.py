@@ -86,7 +86,7 @@ TOO_MANY_THREADS = "too many threads"
 
 
 @dataclass(frozen=True)
-class _Syntax:
+class _AssemblyPatterns:
     """Patterns: `instruction` finds mnemonic and operands; the others match "MNEMONIC OPERANDS"."""
 
     instruction: str
@@ -96,13 +96,13 @@ class _Syntax:
 
 
 _SYNTAX = {
-    "amd": _Syntax(
+    "amd": _AssemblyPatterns(
         instruction=r"^[ \t]+([a-z][a-z0-9]*_\w+)(?![\w:])([^;/\n]*)",
         matrix=r"v_(mfma|smfmac|wmma|swmmac)_(?!ld_scale)",
         scaled=r"v_\w+_scale",
         narrow_store=r"(global|buffer|flat)_store_(byte|short|b8|b16|d16_hi)",
     ),
-    "nvidia": _Syntax(
+    "nvidia": _AssemblyPatterns(
         instruction=r"/\*[0-9a-f]{4,}\*/\s+(?:@!?\w+\s+)?([A-Z][\w.]*)([^;\n]*)",
         # ptxas ends a group of wgmmas with a dummy that writes to RZ.
         matrix=r"(UTC)?[A-Z]G?MMA\S* (?!RZ,)",

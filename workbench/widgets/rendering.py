@@ -16,10 +16,10 @@ from workbench.model.problem import LABELS, Problem, as_row, without_defaults
 from workbench.model.reading import BASELINE, Stage, Status
 from workbench.plots.shapes import samples
 from workbench.plots.style import number
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 from workbench.results.verdicts import THRESHOLD, Verdict
+from workbench.sweeps.cell_details import command_for, describe_cell, readings_of
 from workbench.sweeps.doctor import diagnose
-from workbench.sweeps.inspection import command_for, describe_cell, readings_of
 from workbench.tuning.blocks import milliseconds
 from workbench.tuning.explanation.explain import Explanation
 from workbench.tuning.whole_model.report import TUNED, ModelReport

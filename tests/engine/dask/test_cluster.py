@@ -22,9 +22,10 @@ from workbench.families.registry import builtin_family, missing_toolchain
 from workbench.model.architecture import Device, architecture
 from workbench.model.problem import problem_of
 from workbench.results.results import Results
+from workbench.sweeps.hosts import list_devices
 from workbench.sweeps.plan import plan_sweep
 from workbench.sweeps.run import Controls, Execution
-from workbench.sweeps.target import choose_target, list_devices
+from workbench.sweeps.target import choose_target
 from workbench.toolchains.devices import GpuSurvey
 
 # Through files in a shared folder, the tests see what the workers ran, and hold a kernel at a known point.
@@ -368,6 +369,6 @@ def test_a_frozen_cluster_stops_the_sweep_with_its_rows_stored(cluster, kernel, 
     assert "Partial (stopped by an error): 3 of 5 cells" in repr(workbench.open_results(db, run="last"))
 
     cluster.keep_only()
-    monkeypatch.setattr("workbench.sweeps.target.FIRST_WORKER_S", 0)
+    monkeypatch.setattr("workbench.sweeps.hosts.FIRST_WORKER_S", 0)
     with pytest.raises(InputError, match="has no workers"):
         workbench.sweep("8x8x8", db=db, client=cluster.client)

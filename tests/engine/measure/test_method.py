@@ -10,7 +10,7 @@ from workbench import Problem
 from workbench.engine.measure import bench, protocol, session
 from workbench.engine.measure.arena import operand_sets
 from workbench.engine.measure.timer import HostTimer
-from workbench.engine.measure.timing_worker import Entry, Measured, TimingRequest
+from workbench.engine.measure.timing_worker import KernelEntry, Measured, TimingRequest
 from workbench.families.base import Artifact
 from workbench.families.vendor import VendorFamily
 from workbench.model.architecture import CPU, architecture
@@ -53,7 +53,7 @@ def measure(monkeypatch):
         scripted = Scripted()
         monkeypatch.setattr(session, "timer_for", lambda device: scripted)
         artifacts = [Artifact(Config(us=us), arch, PROBLEM.spec, None, {}) for us in latencies_us]
-        entries = tuple(Entry(i, scripted, artifact) for i, artifact in enumerate(artifacts))
+        entries = tuple(KernelEntry(i, scripted, artifact) for i, artifact in enumerate(artifacts))
         messages = session.Session(cpu_device(), protocol.protocol_for("burst", "cpu")).measure(
             TimingRequest(PROBLEM, stage, entries, {}, seed, seed, 60)
         )

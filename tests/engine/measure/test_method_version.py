@@ -16,7 +16,7 @@ from workbench.engine.jobs import Job, Kernel
 from workbench.engine.measure import bench, protocol, session
 from workbench.engine.measure.arena import Arena, operand_sets
 from workbench.engine.measure.timer import HostTimer, Replay
-from workbench.engine.measure.timing_worker import Entry, TimingRequest
+from workbench.engine.measure.timing_worker import KernelEntry, TimingRequest
 from workbench.families.base import Artifact
 from workbench.families.registry import builtin_family
 from workbench.model.architecture import CPU, Device
@@ -73,7 +73,7 @@ def samples(monkeypatch):
         monkeypatch.setattr(session, "timer_for", lambda device, timer=timer: timer)
         monkeypatch.setattr(bench, "time", SimpleNamespace(monotonic=ticks.__next__))
         artifacts = (Artifact(Config(us=us), CPU, PROBLEM.spec, None, {}) for us in latencies_us[stage])
-        entries = tuple(Entry(i, timer, artifact) for i, artifact in enumerate(artifacts))
+        entries = tuple(KernelEntry(i, timer, artifact) for i, artifact in enumerate(artifacts))
         request = TimingRequest(PROBLEM, stage, entries, {}, 0, 0, 60)
         method = protocol.protocol_for(mode, kind)
         list(session.Session(DEVICE, method).measure(request))

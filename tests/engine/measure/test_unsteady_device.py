@@ -11,7 +11,7 @@ from workbench.engine.measure import protocol, session
 from workbench.engine.measure.arena import Arena
 from workbench.engine.measure.bench import Bench
 from workbench.engine.measure.timer import HostTimer
-from workbench.engine.measure.timing_worker import Entry, Measured, TimingRequest
+from workbench.engine.measure.timing_worker import KernelEntry, Measured, TimingRequest
 from workbench.families.base import Artifact
 from workbench.model.architecture import CPU, Device
 from workbench.model.config import Config
@@ -59,7 +59,8 @@ def sweep(monkeypatch):
             Kernel(device, Config(us=us), PROBLEM.spec) for us in random.Random(seed).sample(COSTS_US, 4)
         ]
         entries = {
-            k: Entry(i, device, Artifact(k.config, CPU, k.spec, None, {})) for i, k in enumerate(kernels)
+            k: KernelEntry(i, device, Artifact(k.config, CPU, k.spec, None, {}))
+            for i, k in enumerate(kernels)
         }
 
         def measure(stage, chosen, reserves=()):

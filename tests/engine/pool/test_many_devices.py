@@ -20,8 +20,9 @@ from workbench.families.registry import builtin_family, load_family
 from workbench.model.architecture import CPU
 from workbench.model.config import Config
 from workbench.model.errors import ToolchainError
-from workbench.sweeps import target
-from workbench.sweeps.target import choose_target, list_devices
+from workbench.sweeps import hosts
+from workbench.sweeps.hosts import list_devices
+from workbench.sweeps.target import choose_target
 from workbench.toolchains import devices
 from workbench.toolchains.worker import Worker
 
@@ -99,7 +100,7 @@ def test_devices_of_one_model_share_the_problems_and_none_is_split(stand_ins, sw
 
 def test_each_model_of_device_measures_everything(stand_ins, write, db, marks, monkeypatch, capsys):
     stand_ins({}, {"name": "Another"}, {"name": "Older", "arch": "older"})
-    monkeypatch.setattr(target, "architecture_of", lambda device: replace(CPU, name=device.arch))
+    monkeypatch.setattr(hosts, "architecture_of", lambda device: replace(CPU, name=device.arch))
     command = ["sweep", "--family", str(write("k.py", KERNEL)), "--problems", "8x8x8,9x8x8", "--db", str(db)]
 
     assert run([*command, "--devices", "0,1,2"]) == 0

@@ -6,7 +6,7 @@ import workbench
 from workbench import Problem
 from workbench.families.registry import load_family
 from workbench.model.architecture import architecture
-from workbench.sweeps.inspection import command_for
+from workbench.sweeps.cell_details import command_for
 from workbench.toolchains.worker import call_in_worker
 
 pytest.importorskip("triton", reason="triton is not installed")

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager
 from workbench.engine.measure import protocol
 from workbench.engine.measure.bench import Bench, TimedKernel
 from workbench.engine.measure.timing_worker import (
-    Entry,
+    KernelEntry,
     Measured,
     Messages,
     TimingRequest,
@@ -29,11 +29,11 @@ class Final:
         self._rng = random.Random(request.order_seed)
         self._draw = bench.arena.draw
         self._reserves = list(request.reserves)
-        self._started: dict[int, tuple[Entry, TimedKernel]] = {}
+        self._started: dict[int, tuple[KernelEntry, TimedKernel]] = {}
         self._readings: dict[int, Reading] = {}
         """Until the end, only those of the kernels that have failed."""
 
-    def run(self, entries: Sequence[Entry]) -> Messages:
+    def run(self, entries: Sequence[KernelEntry]) -> Messages:
         entries = [*entries, *(yield from self._rescreen(every=False))]
         yield from self._time(entries)
         for attempt in range(1, protocol.FINAL_ATTEMPTS):
@@ -53,16 +53,16 @@ class Final:
                 self._readings[entry.index] = self._bench.reading(timed, Stage.FINAL)
         yield Measured(self._readings)
 
-    def _running(self) -> list[tuple[Entry, TimedKernel]]:
+    def _running(self) -> list[tuple[KernelEntry, TimedKernel]]:
         return [each for index, each in self._started.items() if index not in self._readings]
 
-    def _step(self, entry: Entry, work: Iterator[None]) -> Messages:
+    def _step(self, entry: KernelEntry, work: Iterator[None]) -> Messages:
         """Does a kernel's work. Each time that it yields, the kernel gets a new time-out."""
         with self._catch(entry.index, Stage.FINAL, self._readings):
             for _ in work:
                 yield Working((entry.index,))
 
-    def _rescreen(self, every: bool) -> Generator[Working | Measured, None, list[Entry]]:
+    def _rescreen(self, every: bool) -> Generator[Working | Measured, None, list[KernelEntry]]:
         """Screens the reserves again, and returns those that now belong in the final.
 
         A device that was still warming up slowed the kernels that were screened first. So a family's
@@ -84,7 +84,7 @@ class Final:
                     settled.add(family)
         return [entry for *_, entry in sorted(found)[: protocol.FINALISTS]]
 
-    def _time(self, newcomers: Sequence[Entry]) -> Messages:
+    def _time(self, newcomers: Sequence[KernelEntry]) -> Messages:
         """Starts these kernels, and gives all the finalists new samples."""
         for entry in self._rng.sample(list(newcomers), len(newcomers)):
             yield Working((entry.index,))
@@ -103,7 +103,7 @@ class Final:
                 with self._catch(entry.index, Stage.FINAL, self._readings):
                     self._bench.sample(timed, 1)
 
-    def _check(self, entry: Entry, timed: TimedKernel) -> Iterator[None]:
+    def _check(self, entry: KernelEntry, timed: TimedKernel) -> Iterator[None]:
         yield
         self._bench.verify_again(timed)
         if not hasattr(timed.launches[0], "finish"):  # A baseline that times only part of the job cannot win.

@@ -13,7 +13,7 @@ from workbench.engine.measure.final import Final
 from workbench.engine.measure.timer import HostTimer, Timer
 from workbench.engine.measure.timing_worker import (
     BrokenWorkerError,
-    Entry,
+    KernelEntry,
     Measured,
     Messages,
     TimingRequest,
@@ -50,7 +50,7 @@ class Session:
         else:
             yield from self._screen(self._bench, request, bound)
 
-    def _screen(self, bench: Bench, request: TimingRequest, entries: Sequence[Entry]) -> Messages:
+    def _screen(self, bench: Bench, request: TimingRequest, entries: Sequence[KernelEntry]) -> Messages:
         best_us = dict(request.best_us)
         for position, entry in enumerate(entries):
             yield Working((entry.index,))
@@ -73,7 +73,7 @@ class Session:
                 best_us[entry.family.name] = min(family_best_us, statistics.median(timed.samples_us))
             yield Measured(readings)
 
-    def _run_own_drivers(self, request: TimingRequest, entries: Sequence[Entry]) -> Messages:
+    def _run_own_drivers(self, request: TimingRequest, entries: Sequence[KernelEntry]) -> Messages:
         """For families whose kernels are checked and timed by a program of their own."""
         for family in {entry.family.name: entry.family for entry in entries}.values():
             assert isinstance(family, DrivenFamily)

@@ -31,7 +31,7 @@ _session: Any = None
 
 
 @dataclass(frozen=True)
-class Entry:
+class KernelEntry:
     """A built kernel in a request. Readings come back under its `index`."""
 
     index: int
@@ -45,14 +45,14 @@ class TimingRequest:
 
     problem: Problem
     stage: Stage
-    entries: tuple[Entry, ...]
+    entries: tuple[KernelEntry, ...]
     best_us: Mapping[str, float]
     """Each family's best latency on this problem so far."""
     order_seed: int
     address_seed: int
     """The same for all of a run's requests, so that a problem's kernels meet the same conditions."""
     kernel_timeout_s: float
-    reserves: tuple[tuple[Entry, float], ...] = ()
+    reserves: tuple[tuple[KernelEntry, float], ...] = ()
     """For a final: kernels that missed it, with their latencies, in the order in which they were screened.
     Only those that join it after all, or fail, get a reading."""
 

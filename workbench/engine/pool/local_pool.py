@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection, wait
 
 from workbench.engine.compile_pool import CompilePool
 from workbench.engine.jobs import Job, Kernel, Outcome, Settings
-from workbench.engine.measure.timing_worker import Entry, TimingRequest, TimingWorker, drop_warm_worker
+from workbench.engine.measure.timing_worker import KernelEntry, TimingRequest, TimingWorker, drop_warm_worker
 from workbench.engine.pool.contention import ContentionWatch, DeviceLock
 from workbench.engine.pool.slots import DeviceSlot, RunJob, SlotCommand, SlotUpdate
 from workbench.families.base import Artifact, DrivenFamily
@@ -222,7 +222,7 @@ class DeviceQueue:
         for index, kernel in ordered.items():
             artifact = built[kernel]
             assert isinstance(artifact, Artifact)
-            entries.append(Entry(index, kernel.family, artifact))
+            entries.append(KernelEntry(index, kernel.family, artifact))
         reserves = tuple(zip(entries[len(kernels) :], map(job.screened_us.__getitem__, missed), strict=True))
         seeds, timeout_s = (self._rng.getrandbits(32), self._settings.seed), self._settings.kernel_timeout_s
         entered = tuple(entries[: len(kernels)])

@@ -9,7 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from workbench.families.user.describe import Bundle, Description, describe, gather, is_local
+from workbench.families.user.bundle import Bundle, gather, is_local
+from workbench.families.user.describe import Description, describe
 from workbench.families.user.loading import import_file, module_name
 
 

@@ -19,7 +19,8 @@ from workbench.reports.findings import Check, Findings
 from workbench.reports.gates.baseline import Baseline, PathSource
 from workbench.reports.gates.gate import Gate, check_options, coverage_checks, model_problems, no_failures
 from workbench.reports.gates.plots import errors
-from workbench.results.results import Results, shape_labels
+from workbench.results.labels import shape_labels
+from workbench.results.results import Results
 from workbench.results.verdicts import CELL, THRESHOLD, compare_cells
 from workbench.sweeps.sweep import sweep
 from workbench.sweeps.target import choose_target

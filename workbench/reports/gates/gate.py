@@ -13,7 +13,7 @@ from workbench.formats.problems import for_model
 from workbench.model.errors import InputError, counted, unknown
 from workbench.reports.findings import MIME_TYPE, Check, Findings
 from workbench.reports.gates.baseline import Baseline
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 from workbench.results.verdicts import Verdict
 
 FIGURE_MIME_TYPE = "application/vnd.plotly.v1+json"

@@ -23,7 +23,8 @@ from workbench.policies.policy_set import fitted_in, policy_for_kind
 from workbench.reports.findings import Check, Findings
 from workbench.reports.gates.baseline import Baseline, PathSource
 from workbench.reports.gates.gate import Gate, check_options, model_problems
-from workbench.results.results import Results, shape_labels
+from workbench.results.labels import shape_labels
+from workbench.results.results import Results
 from workbench.sweeps.sweep import sweep
 from workbench.sweeps.target import choose_target
 from workbench.tuning.score import score_policies

@@ -22,7 +22,7 @@ from workbench.plots.selection import rows_of
 from workbench.plots.shapes import roofs
 from workbench.plots.style import number
 from workbench.results.caveats import job_name
-from workbench.results.results import shape_labels
+from workbench.results.labels import shape_labels
 from workbench.results.winners import winners
 from workbench.tuning.explanation import costs
 from workbench.tuning.explanation.counters import read_counters

@@ -28,10 +28,11 @@ from workbench.model.problem import Problem
 from workbench.policies.candidate import shape_of, shape_text
 from workbench.results.caveats import caveats
 from workbench.results.results import Results, complaints, store_path
+from workbench.sweeps.hosts import DeviceChoice
 from workbench.sweeps.plan import check_memory, choose_dtype, plan_sweep
 from workbench.sweeps.run import Controls
 from workbench.sweeps.sweep import ProgressBar, check_search_options, stopping_at
-from workbench.sweeps.target import DeviceChoice, Target, choose_target
+from workbench.sweeps.target import Target, choose_target
 from workbench.tuning.whole_model.report import NO_KERNEL, NOT_MEASURED, ModelReport
 from workbench.tuning.whole_model.search import Search, Stage
 from workbench.tuning.whole_model.tables import KindTable, Verdict

@@ -23,8 +23,9 @@ from workbench.model.errors import InputError, WorkbenchError, counted
 from workbench.model.paths import default_store
 from workbench.model.reading import BASELINE, LIBRARIES, MODES
 from workbench.model.spec import ACTIVATIONS, D_OPERANDS
+from workbench.sweeps.hosts import AvailableDevice, list_devices
 from workbench.sweeps.plan import Plan, choose_spaces, plan_sweep, with_refinement
-from workbench.sweeps.target import AvailableDevice, Target, choose_target, list_devices
+from workbench.sweeps.target import Target, choose_target
 from workbench.toolchains.devices import architecture_of
 from workbench.toolchains.single_kernel import VENDORS
 from workbench.widgets.state.basics import (
