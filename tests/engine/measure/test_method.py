@@ -3,18 +3,14 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
+from tests.engine.measure.scripted import Scripted
 from workbench import Problem
 from workbench.engine.measure import bench, protocol, session
 from workbench.engine.measure.arena import operand_sets
-from workbench.engine.measure.timer import HostTimer
-from workbench.engine.measure.timing_worker import KernelEntry, Measured, TimingRequest
-from workbench.families.base import Artifact
-from workbench.families.vendor import VendorFamily
+from workbench.engine.measure.timing_worker import Measured, TimingRequest
 from workbench.model.architecture import CPU, architecture
-from workbench.model.config import Config
 from workbench.model.reading import Stage
 from workbench.toolchains.devices import cpu_device, describe_gpu
 
@@ -22,43 +18,18 @@ PROBLEM = Problem(256, 256, 256, "fp32")
 H100 = replace(cpu_device(), kind="gpu", l2_bytes=50 * 2**20, last_level_bytes=50 * 2**20)
 
 
-class Scripted(HostTimer, VendorFamily):
-    """A family whose kernels take the time that their config says, and the timer that believes them."""
-
-    name = "scripted"
-
-    def __init__(self):
-        HostTimer.__init__(self)
-        self.log = []
-
-    def roundings(self, config, spec):
-        return 1
-
-    def bind(self, artifact, operands):
-        def launch():
-            self.last_us = artifact.config["us"]
-            np.matmul(operands.a, operands.b.T, out=operands.out)
-
-        return launch
-
-    def sample(self, replay, rest_us, count=1):
-        replay.run()
-        self.log += [(self.last_us, rest_us / replay.launches)] * count
-        return [self.last_us] * count
-
-
 @pytest.fixture
 def measure(monkeypatch):
     def measure(latencies_us, stage, arch=CPU, seed=0):
         scripted = Scripted()
         monkeypatch.setattr(session, "timer_for", lambda device: scripted)
-        artifacts = [Artifact(Config(us=us), arch, PROBLEM.spec, None, {}) for us in latencies_us]
-        entries = tuple(KernelEntry(i, scripted, artifact) for i, artifact in enumerate(artifacts))
+        entries = scripted.entries(latencies_us, PROBLEM.spec, arch)
         messages = session.Session(cpu_device(), protocol.protocol_for("burst", "cpu")).measure(
             TimingRequest(PROBLEM, stage, entries, {}, seed, seed, 60)
         )
         readings = {i: r for m in messages if isinstance(m, Measured) for i, r in m.readings.items()}
-        return [readings[i] for i in range(len(entries))], scripted.log
+        log = [(us, rest_us / launches) for us, launches, rest_us in scripted.log]
+        return [readings[i] for i in range(len(entries))], log
 
     return measure
 
@@ -105,6 +76,20 @@ def test_the_seed_draws_where_the_operands_start(measure, monkeypatch):
         measure([900], Stage.SCREENING, seed=seed)
     assert pages[0] == pages[1]
     assert len({min(each) for each in pages}) == 3
+
+
+def test_a_reshuffle_of_the_weights_is_timed_apart_from_the_kernel(measure, monkeypatch):
+    bind = Scripted.bind
+
+    def with_preparation(self, artifact, operands):
+        launch = bind(self, artifact, operands)
+        launch.prepare = lambda: setattr(self, "last_us", 7000)
+        return launch
+
+    assert measure([900], Stage.FINAL)[0][0].prepare_us is None
+    monkeypatch.setattr(Scripted, "bind", with_preparation)
+    (reading,), _ = measure([900], Stage.FINAL)
+    assert (reading.latency_us, reading.prepare_us) == (900, 7000)
 
 
 def test_a_speed_above_the_peak_is_a_fault(measure, monkeypatch):

@@ -11,15 +11,15 @@ from unittest.mock import MagicMock
 import numpy as np
 import pytest
 
+from tests.engine.measure.scripted import Scripted
 from workbench import Problem
 from workbench.engine.jobs import Job, Kernel
 from workbench.engine.measure import bench, protocol, session
 from workbench.engine.measure.arena import Arena, operand_sets
-from workbench.engine.measure.timer import HostTimer, Replay
-from workbench.engine.measure.timing_worker import KernelEntry, TimingRequest
-from workbench.families.base import Artifact
+from workbench.engine.measure.timer import Replay
+from workbench.engine.measure.timing_worker import TimingRequest
 from workbench.families.registry import builtin_family
-from workbench.model.architecture import CPU, Device
+from workbench.model.architecture import Device
 from workbench.model.config import Config
 from workbench.model.reading import METHOD_VERSION, MODES, NOISY, Stage
 from workbench.numerics.arrays import NumpyArrays
@@ -29,32 +29,11 @@ DEVICE = Device("cpu", "Stand-in", "cpu", 132, "", 2**30, l2_bytes=2**14)
 H100 = replace(DEVICE, kind="gpu", l2_bytes=50 * 2**20, last_level_bytes=50 * 2**20)
 
 
-class LoggingTimer(HostTimer):
-    """Also the family of the kernels that it times, each of which takes as long as its config says."""
-
-    name = "scripted"
-
-    def __init__(self):
-        super().__init__()
-        self.log = []
-
-    def roundings(self, config, spec):
-        return 1
-
-    def bind_each(self, artifact, copies):
-        def launch(operands):
-            self.last_us = artifact.config["us"]
-            np.matmul(operands.a, operands.b.T, out=operands.out)
-
-        return (lambda operands=operands: launch(operands) for operands in copies)
+class QuickReplays(Scripted):
+    """A replay launches once on each copy, however many launches it stands for."""
 
     def record(self, launches):
         return replace(super().record(list(dict.fromkeys(launches))), launches=len(launches))
-
-    def sample(self, replay, rest_us, count=1):
-        replay.run()
-        self.log += [f"{self.last_us}us,x{replay.launches},rest={rest_us}"] * count
-        return [self.last_us] * count
 
 
 def folded(log):
@@ -69,16 +48,15 @@ def folded(log):
 def samples(monkeypatch):
     latencies_us = {Stage.SCREENING: (10, 11, 13, 900), Stage.FINAL: (0.5, 50)}
     for mode, kind, stage in ((m, k, s) for m in MODES for k in ("gpu", "cpu") for s in Stage):
-        timer, ticks = LoggingTimer(), count(step=0.25)
+        timer, ticks = QuickReplays(), count(step=0.25)
         monkeypatch.setattr(session, "timer_for", lambda device, timer=timer: timer)
         monkeypatch.setattr(bench, "time", SimpleNamespace(monotonic=ticks.__next__))
-        artifacts = (Artifact(Config(us=us), CPU, PROBLEM.spec, None, {}) for us in latencies_us[stage])
-        entries = tuple(KernelEntry(i, timer, artifact) for i, artifact in enumerate(artifacts))
+        entries = timer.entries(latencies_us[stage], PROBLEM.spec)
         request = TimingRequest(PROBLEM, stage, entries, {}, 0, 0, 60)
         method = protocol.protocol_for(mode, kind)
         list(session.Session(DEVICE, method).measure(request))
         yield f"{stage} in {mode} mode on a {kind}, by {tuple(vars(method).values())}"
-        yield from folded(timer.log)
+        yield from folded(f"{us}us,x{launches},rest={rest_us}" for us, launches, rest_us in timer.log)
 
 
 def gpu_calls(monkeypatch):

@@ -2,16 +2,15 @@
 
 import random
 
-import numpy as np
 import pytest
 
+from tests.engine.measure.scripted import Scripted
 from workbench import Problem
 from workbench.engine.jobs import Job, Kernel
 from workbench.engine.measure import protocol, session
 from workbench.engine.measure.arena import Arena
 from workbench.engine.measure.bench import Bench
-from workbench.engine.measure.timer import HostTimer
-from workbench.engine.measure.timing_worker import KernelEntry, Measured, TimingRequest
+from workbench.engine.measure.timing_worker import Measured, TimingRequest
 from workbench.families.base import Artifact
 from workbench.model.architecture import CPU, Device
 from workbench.model.config import Config
@@ -22,46 +21,17 @@ DEVICE = Device("cpu", "Stand-in", "cpu", 1, "", 2**30, l2_bytes=1)
 COSTS_US = (2000, 2300, 2700, 3200)
 
 
-class Unsteady(HostTimer):
-    """A family and its timer. A sample takes its kernel's `us`, times `slowdown(samples so far)`."""
-
-    name = "unsteady"
-
-    def __init__(self, slowdown):
-        super().__init__()
-        self.slowdown, self.samples = slowdown, 0
-
-    def roundings(self, config, spec):
-        return 1
-
-    def bind_each(self, artifact, copies):
-        def launch(operands):
-            self.last_us = artifact.config["us"]
-            np.matmul(operands.a, operands.b.T, out=operands.out)
-
-        return (lambda operands=operands: launch(operands) for operands in copies)
-
-    def sample(self, replay, rest_us, count=1):
-        replay.run()
-        self.samples += count
-        return [self.last_us * self.slowdown(self.samples - i) for i in range(count)]
-
-
 @pytest.fixture
 def sweep(monkeypatch):
     """Screens COSTS_US in an order drawn from the seed, and holds the final. Gives its readings by cost."""
 
     def sweep(slowdown, seed):
-        device = Unsteady(slowdown)
+        device = Scripted(slowdown)
         monkeypatch.setattr(session, "timer_for", lambda _: device)
         worker, job = session.Session(DEVICE, protocol.protocol_for("burst", "cpu")), Job(PROBLEM)
-        kernels = [
-            Kernel(device, Config(us=us), PROBLEM.spec) for us in random.Random(seed).sample(COSTS_US, 4)
-        ]
-        entries = {
-            k: KernelEntry(i, device, Artifact(k.config, CPU, k.spec, None, {}))
-            for i, k in enumerate(kernels)
-        }
+        listed = device.entries(random.Random(seed).sample(COSTS_US, 4), PROBLEM.spec)
+        entries = {Kernel(device, entry.artifact.config, PROBLEM.spec): entry for entry in listed}
+        kernels = list(entries)
 
         def measure(stage, chosen, reserves=()):
             request = TimingRequest(
@@ -106,7 +76,7 @@ def test_a_machine_that_stays_busy_gets_three_attempts_and_keeps_its_noise(sweep
 
 def test_a_launch_that_is_slow_after_each_pause_is_not_taken_for_one_that_looks_answers_up():
     paused = []
-    device = Unsteady(lambda sample: 5 if paused and paused.pop() else 1)
+    device = Scripted(lambda sample: 5 if paused and paused.pop() else 1)
     bench = Bench(
         Arena(PROBLEM, DEVICE, device.arrays, None, 0), device, protocol.protocol_for("burst", "cpu")
     )
