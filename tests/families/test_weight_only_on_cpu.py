@@ -1,7 +1,15 @@
 """4-bit weights with 16-bit activations, in `vendor`, `cpu` and a kernel file."""
 
+import pytest
+
 import workbench
+from tests.families.code_points import FORMATS, assert_decoded, every_code_point
 from workbench import Problem
+from workbench.families.cpu import CpuFamily
+from workbench.model.architecture import CPU
+from workbench.model.config import Config
+
+pytestmark = pytest.mark.usefixtures("quick_sweeps")
 
 TILE = {"pipeline": "pack_ab", "tile_m": 12, "tile_n": 16, "tile_k": 64, "micro_m": 6, "micro_n": 8}
 SHAPE = (19, 42, 256)
@@ -35,13 +43,21 @@ def test_cpu_and_the_baseline_pass_each_format_and_kind(db):
     assert len(df) == 2 * len(problems)
 
 
+@pytest.mark.parametrize(("dtype", "out_dtype"), FORMATS)
+def test_the_cpu_kernel_decodes_every_code_point(dtype, out_dtype):
+    family, operands = CpuFamily(), every_code_point(dtype, out_dtype)
+    config = Config(TILE, micro_m=1, micro_n=4)  # The least to unroll, so it builds quickly.
+    family.bind(family.build(config, CPU, operands.problem.spec), operands)()
+    assert_decoded(operands, operands.out)
+
+
 def test_a_k_that_does_not_fit_the_group_is_skipped_with_the_reason(db):
     problems = [Problem(8, 8, 192, "w4a16_int4"), Problem(8, 8, 24, "w4a16_nvfp4")]
     df = workbench.sweep(problems, TILE, family="cpu", db=db, progress=False).df
     assert set(df["status"]) == {"skipped"}
     assert set(df["reason"]) == {
-        "K=192 is not a multiple of 128: each scale of w4a16_int4 covers a group of that many",
-        "K=24 is not a multiple of 16: each scale of w4a16_nvfp4 covers a group of that many",
+        "K=192 is not a multiple of 128: each scale of w4a16_int4 covers that many",
+        "K=24 is not a multiple of 16: each scale of w4a16_nvfp4 covers that many",
     }
 
 

@@ -71,14 +71,15 @@ def test_one_scale_for_a_whole_row_becomes_groups_of_128():
     assert (found.dequantize() == (CODES - 8) * SCALES[:, :1]).all()
 
 
-def test_torch_tensors_a_whole_config_and_other_activations():
+def test_torch_tensors_and_a_whole_config():
     torch = pytest.importorskip("torch", reason="torch is not installed")
     tensors, config = awq()
     tensors = {name: torch.from_numpy(x) for name, x in tensors.items()}
-    rounded = Quantized.from_checkpoint(tensors, {"quantization_config": config}, out_dtype="bf16")
-    kept = Quantized.from_checkpoint(tensors | {"scales": tensors["scales"].bfloat16()}, config)
-    assert (rounded.dequantize() == kept.dequantize()).all()
-    assert rounded.as_b()["b_scale"].equal(tensors["scales"].bfloat16())
+    tensors["scales"] = tensors["scales"].bfloat16()
+    found = Quantized.from_checkpoint(tensors, {"quantization_config": config})
+    assert found.scales.dtype == ml_dtypes.bfloat16
+    scales = SCALES.astype(ml_dtypes.bfloat16).astype(float)
+    assert (found.dequantize() == (CODES - ZEROS.repeat(GROUP, 1)) * scales.repeat(GROUP, 1)).all()
 
 
 NV, MX = (quantize(RNG.standard_normal((N, K)), name, operand="b") for name in ("w4a16_nvfp4", "w4a16_mxfp4"))
@@ -127,10 +128,11 @@ SCATTERED = RNG.permutation(K).astype(np.int32) // GROUP
         (gptq(EIGHTS, stored_less=0), "says sym, but read as format='gptq'"),
         (gptq(group_size=128), "not 4 whole groups of group_size=128"),
         (gptq(quant_method="bitsandbytes"), "unknown quant_method 'bitsandbytes'"),
+        (({}, {"quantization_config": None}), "unknown quant_method None"),
         (awq(version="gemv"), "version='gemv'"),
         (having(awq(), qzeros=None), "no tensor qzeros, only qweight, scales"),
         (having(awq(), scales=SCALES), r"scales must be .* \[any, 16\], not float16 \[16, 4\]"),
-        (having(awq(), scales=SCALES.T.astype(np.float32)), "give out_dtype"),
+        (having(awq(), scales=SCALES.T.astype(np.float32)), "are float32; cast them"),
         (having(compressed(), weight_shape=np.array([N, K // 2])), "if num_bits=4"),
         (having(compressed(), weight_zero_point=None), "no tensor weight_zero_point"),
         (
@@ -141,6 +143,6 @@ SCATTERED = RNG.permutation(K).astype(np.int32) // GROUP
         (compressed(config={"sparsity_config": {"format": "sparse-24-bitmask"}}), "sparse weights"),
     ],
 )
-def test_a_layout_that_has_no_equal_here_is_refused_by_name(layer, cause):
+def test_a_layout_that_cannot_be_converted_is_refused_by_name(layer, cause):
     with pytest.raises(InputError, match=cause):
         Quantized.from_checkpoint(*layer)

@@ -14,8 +14,8 @@ E2M1 = CODES.view(ml_dtypes.float4_e2m1fn).astype(np.float64)
 INT4 = [name for name in WEIGHT_ONLY if "int4" in name]
 
 
-def weights(x, dtype, **options):
-    return quantize(x, dtype, operand="b", **options)
+def weights(x, dtype):
+    return quantize(x, dtype, operand="b")
 
 
 def test_every_fp4_code_under_every_scale_byte():
@@ -34,19 +34,14 @@ def test_every_int4_code_under_every_zero_point():
     assert (Quantized("w4a16_int4_g32", values, scales).dequantize() == shifted[8]).all()
 
 
-@pytest.mark.parametrize("out_dtype", ["bf16", "fp16"])
-def test_values_on_the_int4_grid_get_their_own_codes_back(out_dtype):
-    found = weights((CODES[:16] - BYTES[:16].astype(float)) * 0.375, "w4a16_int4_g32_zp", out_dtype=out_dtype)
+@pytest.mark.parametrize(("given", "scale_type"), [("float64", "bfloat16"), ("float16", "float16")])
+def test_values_on_the_int4_grid_get_their_own_codes_back(given, scale_type):
+    found = weights((CODES[:16] - BYTES[:16].astype(given)) * 0.375, "w4a16_int4_g32_zp")
     assert (found.values == pack_nibbles(CODES[:16])).all()
     assert (found.zeros == BYTES[:16]).all()
-    assert (found.scales.dtype.name, set(found.scales.flat)) == (
-        out_dtype.replace("f", "float").replace("p", ""),
-        {0.375},
-    )
+    assert (found.scales.dtype.name, set(found.scales.flat)) == (scale_type, {0.375})
     codes = CODES[:1].clip(1, None)
-    assert (
-        weights((codes - 8.0) * 3, "w4a16_int4_g32", out_dtype=out_dtype).values == pack_nibbles(codes)
-    ).all()
+    assert (weights((codes.astype(given) - 8) * 3, "w4a16_int4_g32").values == pack_nibbles(codes)).all()
 
 
 def test_values_on_the_nvfp4_grid_get_their_own_codes_and_scales_back():
@@ -78,7 +73,7 @@ def test_ties_go_to_the_even_code(dtype, given, rounded):
 def test_int4_is_within_half_a_step_whatever_the_groups_range(dtype):
     rng = np.random.default_rng(0)
     x = (rng.standard_normal((64, 256)) + rng.integers(-5, 6, (64, 1))) * 10.0 ** rng.integers(-9, 4, (64, 1))
-    found = weights(x, dtype, out_dtype="fp16")
+    found = weights(x := x.astype(np.float16), dtype)
     steps = found.scales.astype(float).repeat(DATATYPES[dtype].b.block_k, axis=1)
     assert (abs(found.dequantize() - x) <= steps / 2).all()
 
@@ -95,9 +90,7 @@ def test_zeros_stay_zeros_and_the_reference_takes_plain_activations(dtype):
     [
         (np.ones((2, 96)), "w4a16_int4_g64", {}, "K=96 is not a multiple of 64"),
         (np.ones((2, 32)), "w4a16_nvfp4", {"operand": "a"}, "leaves A in 16 bits"),
-        (np.ones((2, 32)), "w4a16_mxfp4", {"out_dtype": "fp16"}, "unknown out_dtype"),
         (np.full((2, 32), np.nan), "w4a16_nvfp4", {}, "NaN"),
-        (np.full((2, 32), 1e6), "w4a16_int4_g32", {"out_dtype": "fp16"}, "beyond fp16"),
     ],
 )
 def test_what_cannot_be_quantised_is_refused_with_the_cause(x, dtype, options, cause):

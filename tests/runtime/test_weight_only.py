@@ -35,7 +35,9 @@ def test_quantised_weights_reach_a_kernel_when_compiled_and_pass_a_gradient_to_a
     weights = workbench.quantize(
         np.random.default_rng(0).standard_normal((24, 64)), "w4a16_int4_g32_zp", operand="b"
     )
-    b, a = weights.as_b(), torch.eye(64, dtype=torch.bfloat16)
+    b = {"b": torch.from_numpy(weights.values).T, "b_zero": torch.from_numpy(weights.zeros).T}
+    b["b_scale"] = torch.from_numpy(weights.scales.astype(np.float32)).bfloat16().T
+    a = torch.eye(64, dtype=torch.bfloat16)
     expected = torch.from_numpy(weights.dequantize()).T.bfloat16()
     call = torch.compile(lambda a: workbench.matmul(a, **b, **BY_KERNEL), fullgraph=True, backend="eager")
     assert call(a).equal(expected)

@@ -196,3 +196,10 @@ def test_a_large_upload_comes_in_pieces_and_a_huge_one_is_refused_with_the_limit
     assert "8 16 24 fp32 rcr 140" in panel.text()
     panel.do("upload", "shapes", file="huge.csv", size=10**9, offset=0)
     assert "an upload can have 256 MB; give its path instead" in panel.text("bar")
+
+
+def test_4_bit_weights_can_be_chosen_with_either_output_type(db):
+    panel = Driver(family="cpu", problems="8x8x128", db=db)
+    panel.edit(dtype="w4a16_int4_g64_zp", out_dtype="fp16")
+    (problem,) = panel.state.preview().planned()[0].problems
+    assert (problem.dtype, problem.spec.a.element) == ("w4a16_int4_g64_zp", "fp16")

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from workbench.families.base import Launch
-from workbench.model.datatypes import OperandFormat
 from workbench.model.spec import Activation
-from workbench.numerics.arrays import Array, Operands, TorchArrays, chunks
-from workbench.numerics.decode import decode, parts_of
+from workbench.numerics.arrays import Array, Operands, TorchArrays
+from workbench.numerics.decode import decoded_as, parts_of
 
 
 class EachExpert:
@@ -60,8 +59,9 @@ def bind_grouped_mm(operands: Operands, refusable: Callable[[Launch], Launch]) -
     spec, tensors, out = operands.problem.spec, operands.by_name(), operands.out
     a, b, wider = operands.a, operands.b, {}
     if spec.reference_only:
-        a = _in_bf16(spec.a, parts_of(tensors, "a", None))[0]
-        b = _in_bf16(spec.b, parts_of(tensors, "b", slice(None)))
+        arrays = TorchArrays(str(out.device))
+        a = decoded_as("bf16", spec.a, parts_of(tensors, "a", None), arrays)[0]
+        b = decoded_as("bf16", spec.b, parts_of(tensors, "b", slice(None)), arrays)
     elif spec.out_dtype != spec.dtype:
         wider = {"out_dtype": out.dtype}
     product = refusable(partial(torch._grouped_mm, a, b.mT, tensors["offsets"], **wider))
@@ -99,15 +99,3 @@ def expert_of_each_row(ends: Array, m: int) -> Array:
 
     rows = torch.arange(m, device=ends.device, dtype=ends.dtype)
     return torch.searchsorted(ends[:-1], rows, right=True)
-
-
-def _in_bf16(form: OperandFormat, parts: Mapping[str, Array]) -> Array:
-    """A stack of quantised matrices, with their scales applied."""
-    arrays, (count, rows, stored) = TorchArrays(str(parts["values"].device)), parts["values"].shape
-    k = stored * form.packing
-    decoded = arrays.empty((count, rows, k), "bf16")
-    for matrices in chunks(count, rows * k):
-        some = {name: x[matrices] for name, x in parts.items()}
-        for lines in chunks(rows, k):
-            decoded[matrices, lines] = decode(form, some, lines, arrays)
-    return decoded

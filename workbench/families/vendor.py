@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +16,7 @@ from workbench.model.errors import one_line
 from workbench.model.reading import BASELINE, REFERENCE_KERNEL, reference_job
 from workbench.model.spec import D_OPERANDS, FEATURES, LAYOUTS, GemmSpec
 from workbench.numerics.arrays import Array, Arrays, NumpyArrays, Operands, TorchArrays, chunks
-from workbench.numerics.decode import decode_rows
+from workbench.numerics.decode import decoded_as, parts_of
 from workbench.numerics.reference import activate, add_d_operands
 from workbench.toolchains import blas
 from workbench.toolchains.cache import Sources
@@ -314,10 +313,8 @@ def _product_shape(operands: Operands) -> tuple[int, ...]:
     return (*operands.out.shape[:-1], operands.problem.N)
 
 
-def _decoded(operands: Operands, name: str, type_name: str, arrays: Arrays) -> Any:
+def _decoded(operands: Operands, name: str, type_name: str, arrays: Arrays) -> Array:
     """Operand `a` or `b` with its scales applied."""
-    problem, shape = operands.problem, getattr(operands, name).shape[:-1]
-    decoded = arrays.empty((problem.batch, shape[-1], problem.K), type_name)
-    for rows in chunks(shape[-1], problem.batch * problem.K):
-        decoded[:, rows] = decode_rows(operands, name, _ALL, rows, arrays)
-    return decoded.reshape(*shape, problem.K)
+    form, parts = getattr(operands.problem.spec, name), parts_of(operands.with_batch_axis(), name, _ALL)
+    decoded = decoded_as(type_name, form, parts, arrays)
+    return decoded if operands.problem.batch > 1 else decoded[0]

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from workbench.model.datatypes import MX_BLOCK
 from workbench.model.problem import MAX_SIZE, Problem
+from workbench.model.spec import GemmSpec
 
 
 @dataclass(frozen=True)
@@ -29,16 +29,16 @@ class ShapeConstraint:
 _MAX_INT8_K = (2**31 - 1) // 128**2
 
 
+def layout_violation(spec: GemmSpec) -> str | None:
+    if spec.b.block_k and spec.layout != "rcr":
+        return f"{spec.dtype} has only the layout rcr, with its scale blocks along K"
+    return None
+
+
 def datatype_violation(problem: Problem) -> str | None:
     """Why no kernel of any family can solve this problem."""
     spec = problem.spec
-    if (spec.a.block_k or spec.b.block_k) and problem.layout != "rcr":
-        return f"{spec.dtype} has only the layout rcr, with its scale blocks along K"
-    if spec.b.scaling == "mx":
-        return ShapeConstraint("K", "each MX scale covers that many", multiple_of=MX_BLOCK).violation(problem)
-    if spec.b.scaling == "group" and spec.b.block_k:
-        why = f"each scale of {spec.dtype} covers a group of that many"
-        return ShapeConstraint("K", why, multiple_of=spec.b.block_k).violation(problem)
     if spec.a.element == "int8":
         return ShapeConstraint("K", "the sum could overflow int32", maximum=_MAX_INT8_K).violation(problem)
-    return None
+    whole_blocks = ShapeConstraint("K", f"each scale of {spec.dtype} covers that many", spec.b.k_multiple)
+    return layout_violation(spec) or whole_blocks.violation(problem)

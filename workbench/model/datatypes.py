@@ -54,6 +54,11 @@ class OperandFormat:
         return "mx" if self.scale_type == "e8m0" else "group"
 
     @property
+    def k_multiple(self) -> int:
+        """What K has to be a multiple of. A block of fp32 scales may be partial, and no other."""
+        return self.block_k if self.block_k and self.scaling != "block" else 1
+
+    @property
     def bits(self) -> int:
         return BITS[self.element]
 
@@ -155,7 +160,6 @@ _SPELLINGS = {
     "float16": "fp16", "half": "fp16", "f16": "fp16",
     "bfloat16": "bf16",
     "float8_e4m3fn": "fp8", "float8_e4m3fnuz": "fp8",
-    "w4a16_int4_g128": "w4a16_int4", "w4a16_int4_g128_zp": "w4a16_int4_zp",
 }  # fmt: skip
 
 

@@ -1,11 +1,11 @@
-"""The 4-bit weights of one layer of a checkpoint, in our layout. No code changes its meaning."""
+"""Repacking one layer of a 4-bit checkpoint into our layout. The weights are not quantised again."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from workbench.model.datatypes import INT4_GROUPS, INT4_ZERO, MX_BLOCK, NVFP4_BLOCK, datatype, int4_datatype
+from workbench.model.datatypes import INT4_GROUPS, INT4_ZERO, MX_BLOCK, NVFP4_BLOCK, int4_datatype
 from workbench.model.errors import InputError, unknown
 from workbench.numerics.arrays import NumpyArrays
 from workbench.numerics.decode import pack_nibbles
@@ -18,22 +18,15 @@ _WORDS = ("int32", "uint32")
 _FLOATS = ("float16", "bfloat16", "float32")
 
 
-def read_layer(tensors: Mapping[str, Any], config: Mapping[str, Any], out_dtype: str | None) -> Fields:
+def read_layer(tensors: Mapping[str, Any], config: Mapping[str, Any]) -> Fields:
     """See `Quantized.from_checkpoint`."""
     for name, given in (("tensors", tensors), ("config", config)):
         if not isinstance(given, Mapping):
             raise InputError(f"{name} must be a dict, not {type(given).__name__}")
-    config = config.get("quantization_config", config)
+    config = config.get("quantization_config") or config
     if (method := str(config.get("quant_method")).lower()) not in _READERS:
         raise unknown("quant_method", config.get("quant_method"), _READERS)
     fields = _READERS[method](_Layer(tensors), config)
-    inputs, scales = datatype(fields["dtype"]), fields["scales"]
-    if out_dtype and (out_dtype := datatype(out_dtype, "out_dtype").name) not in inputs.outputs:
-        raise unknown(f"out_dtype for {inputs.name}", out_dtype, inputs.outputs)
-    if inputs.b.element == "int4" and out_dtype:
-        fields["scales"] = scales.astype(NumpyArrays().type(out_dtype))
-    elif inputs.b.element == "int4" and scales.itemsize != 2:
-        raise InputError(f"the scales are {scales.dtype.name}; give out_dtype to round them to bf16 or fp16")
     return {name: x.copy(order="C") if isinstance(x, np.ndarray) else x for name, x in fields.items()}
 
 
@@ -61,11 +54,8 @@ class _Layer:
 
     def scalar(self, name: str) -> Any:
         """One float, in an array. Checkpoints keep it with one axis or none."""
-        return (
-            self.array(name, _FLOATS, *[1] * np.ndim(self._tensors.get(name, 0)))
-            .astype(np.float32)
-            .reshape(1)
-        )
+        shape = [1] * np.ndim(self._tensors.get(name, 0))
+        return self.array(name, _FLOATS, *shape).astype(np.float32).reshape(1)
 
 
 def _from_torch(x: Any, type_name: str) -> Any:
@@ -114,6 +104,8 @@ def _int4(values: Any, scales: Any, zeros: Any, group_size: object) -> Fields:
     k, groups = 2 * values.shape[1], scales.shape[1]
     if k % groups or group_size not in (None, -1, k // groups):
         raise InputError(f"K={k} is not {groups} whole groups of group_size={group_size}, one for each scale")
+    if scales.itemsize != 2:
+        raise InputError(f"the scales are {scales.dtype.name}; cast them to bf16 or fp16, the type of A")
     size = k // groups
     own = next((each for each in INT4_GROUPS if size % each == 0), size)
     return {
@@ -144,9 +136,8 @@ def _gptq(layer: _Layer, config: Mapping[str, Any]) -> Fields:
 
 def _awq(layer: _Layer, config: Mapping[str, Any]) -> Fields:
     def by_column(words: Any) -> Any:
-        return (
-            _nibbles(words).reshape(len(words), -1, 8)[..., _AWQ_NIBBLE_OF_COLUMN].reshape(len(words), -1).T
-        )
+        in_order = _nibbles(words).reshape(len(words), -1, 8)[..., _AWQ_NIBBLE_OF_COLUMN]
+        return in_order.reshape(len(words), -1).T
 
     _require(config, "bits", 4)
     _require(config, "version", "gemm")
@@ -179,11 +170,9 @@ def _compressed_tensors(layer: _Layer, config: Mapping[str, Any]) -> Fields:
     elif (shape := layer.array("weight_shape", ("int32", "int64"), 2).tolist()) != [n, k]:
         raise InputError(f"weight_packed holds {[n, k]} weights if num_bits=4, but weight_shape is {shape}")
     scales, zeros = layer.array("weight_scale", _FLOATS, n, None), None
-    reordered = all(scheme.get("actorder") in (True, "group", "dynamic") for scheme in schemes) and bool(
-        schemes
-    )
+    reordered = {scheme.get("actorder") in (True, "group", "dynamic") for scheme in schemes} == {True}
     _refuse_activation_order(layer, "weight_g_idx", k, scales.shape[1], "actorder", reordered)
-    if "weight_zero_point" in layer or (schemes and not any(each.get("symmetric", True) for each in schemes)):
+    if "weight_zero_point" in layer or {bool(each.get("symmetric", True)) for each in schemes} == {False}:
         zeros = _nibbles(layer.array("weight_zero_point", _WORDS, -(-n // 8), scales.shape[1]).T)[:, :n].T
     return _int4(values, scales, zeros, None)
 

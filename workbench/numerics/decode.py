@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 
 from workbench.model.datatypes import INT4_ZERO, OperandFormat
-from workbench.numerics.arrays import Array, Arrays, Operands
+from workbench.numerics.arrays import Array, Arrays, Operands, chunks
 
 E8M0_BIAS = 127
 E8M0_NAN = 255
@@ -16,14 +16,13 @@ FP4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 LARGEST = {"int8": 127, "fp8": 448, "fp8_fnuz": 240, "fp4": 6}
 
 _FP4 = (*FP4_MAGNITUDES, *(-magnitude for magnitude in FP4_MAGNITUDES))
-_FP4_PAIRS = [(low, high) for high in _FP4 for low in _FP4]
 _E8M0 = [math.nan if code == E8M0_NAN else 2.0 ** (code - E8M0_BIAS) for code in range(256)]
 _E4M3_MAGNITUDES = [
     math.nan if code == E4M3_NAN else math.ldexp(code % 8 + 8 * (code >= 8), max(code // 8, 1) - 10)
     for code in range(128)
 ]
 _PAIRS: dict[str, list[tuple[float, float]]] = {
-    "fp4": _FP4_PAIRS,
+    "fp4": [(low, high) for high in _FP4 for low in _FP4],
     "int4": [(low, high) for high in range(16) for low in range(16)],
 }
 SCALE_BYTES = {"e8m0": _E8M0, "e4m3": [*_E4M3_MAGNITUDES, *(-magnitude for magnitude in _E4M3_MAGNITUDES)]}
@@ -68,3 +67,15 @@ def decode(form: OperandFormat, parts: Mapping[str, Array], rows: slice, arrays:
     if form.element == "int4":
         x -= parts["zero"][:, rows][..., blocks] if form.zero_points else INT4_ZERO
     return x * scales[..., blocks]
+
+
+def decoded_as(type_name: str, form: OperandFormat, parts: Mapping[str, Array], arrays: Arrays) -> Array:
+    """All that `decode` gives for a stack of matrices, in a narrower type. It works in chunks."""
+    count, rows, stored = parts["values"].shape
+    k = stored * form.packing
+    decoded = arrays.empty((count, rows, k), type_name)
+    for matrices in chunks(count, rows * k):
+        some = {name: x[matrices] for name, x in parts.items()}
+        for lines in chunks(rows, k):
+            decoded[matrices, lines] = decode(form, some, lines, arrays)
+    return decoded

@@ -13,7 +13,7 @@ from workbench.model.problem import checked_activation
 from workbench.model.spec import D_OPERANDS, Epilogue
 from workbench.numerics.arrays import NumpyArrays
 from workbench.numerics.checkpoints import read_layer
-from workbench.numerics.decode import E8M0_BIAS, E8M0_NAN, LARGEST, decode, pack_nibbles, parts_of
+from workbench.numerics.decode import E8M0_BIAS, E8M0_NAN, LARGEST, decode, pack_nibbles
 from workbench.numerics.reference import activate
 
 _ARRAYS = NumpyArrays()
@@ -38,67 +38,42 @@ class Quantized:
     """For NVFP4: one float32, in an array, that multiplies the whole matrix."""
 
     @classmethod
-    def from_checkpoint(
-        cls, tensors: Mapping[str, Any], config: Mapping[str, Any], *, out_dtype: str | None = None
-    ) -> "Quantized":
+    def from_checkpoint(cls, tensors: Mapping[str, Any], config: Mapping[str, Any]) -> "Quantized":
         """One layer's 4-bit weights from GPTQ, AWQ, compressed-tensors, ModelOpt or gpt-oss, as B [N,K].
 
-        A layout that has no equal here, such as activation order, raises an InputError that names it.
+        A layout that cannot be converted, such as activation order, raises an InputError that names it.
+        int4's scales keep their type, bf16 or fp16, which the GEMM's activations must then have too.
 
         Args:
             tensors: The layer's arrays or tensors by the last part of their names, such as `qweight`.
             config: The model's `config.json` as a dict, or its `quantization_config`.
-            out_dtype: Rounds int4's scales to bf16 or fp16, for activations of that type. None keeps them.
         """
-        return cls(**read_layer(tensors, config, out_dtype))
-
-    def as_b(self, device: Any = "cpu") -> dict[str, Any]:
-        """Torch tensors for `matmul`, by keyword: `b`, `b_scale`, and any `b_zero` or `b_tensor_scale`."""
-        import torch
-
-        def tensor(x: Any) -> Any:
-            as_bytes = torch.tensor(np.ascontiguousarray(x).view(np.uint8), device=device)
-            return as_bytes.view(getattr(torch, x.dtype.name)).t()
-
-        return {name: tensor(x) for name, x in self._tensors().items() if x is not None}
+        return cls(**read_layer(tensors, config))
 
     def dequantize(self) -> Any:
         """The values that it stands for, exactly, in float64."""
         form = replace(DATATYPES[self.dtype].b, block_rows=self.block_lines)
-        return decode(form, parts_of(self._tensors(), "b", None), slice(None), _ARRAYS)[0]
-
-    def _tensors(self) -> dict[str, Any]:
-        return {
-            "b": self.values,
-            "b_scale": self.scales,
-            "b_zero": self.zeros,
-            "b_tensor_scale": self.tensor_scale,
-        }
+        given = {"values": self.values, "scale": self.scales}
+        given |= {"zero": self.zeros, "tensor_scale": self.tensor_scale}
+        parts = {part: x[None] for part, x in given.items() if x is not None}
+        return decode(form, parts, slice(None), _ARRAYS)[0]
 
 
-def quantize(
-    x: Any, dtype: str, *, operand: str = "a", fp8: str = "ocp", out_dtype: str | None = None
-) -> Quantized:
+def quantize(x: Any, dtype: str, *, operand: str = "a", fp8: str = "ocp") -> Quantized:
     """Rounds a matrix to the nearest values of a quantised type, with ties to even.
 
     Args:
-        x: A as [M,K], or B as [N,K]: an array or a tensor.
+        x: A as [M,K], or B as [N,K]: an array or a tensor. int4 gets fp16 scales if `x` is fp16, else bf16.
         dtype: fp8, int8, fp8_block, mxfp8, mxfp4, or a type with 4-bit weights, such as w4a16_int4.
         operand: "a" or "b". fp8_block's B has blocks of 128 x 128, and the w4a16 types quantise only B.
         fp8: "ocp", or "fnuz" for gfx942. MX is always OCP.
-        out_dtype: The GEMM's output type, which int4's scales also have: bf16 by default, or fp16.
     """
     inputs = datatype(dtype)
     if inputs.b.scaling is None:
         raise unknown(
             "quantised dtype", dtype, [name for name, other in DATATYPES.items() if other.b.scaling]
         )
-    output = datatype(out_dtype or inputs.outputs[0], "out_dtype").name
-    for field, value, accepted in (
-        ("operand", operand, ("a", "b")),
-        ("fp8", fp8, ("ocp", "fnuz")),
-        ("out_dtype", output, inputs.all_outputs),
-    ):
+    for field, value, accepted in (("operand", operand, ("a", "b")), ("fp8", fp8, ("ocp", "fnuz"))):
         if value not in accepted:
             raise unknown(field, value, accepted)
     if inputs.weight_only and operand == "a":
@@ -106,8 +81,9 @@ def quantize(
     matrix = as_float64(x, "x")
     if matrix.ndim != 2 or not matrix.size:
         raise InputError(f"x must be a matrix with at least one element, not of shape {matrix.shape}")
-    form: OperandFormat = getattr(with_output(inputs.name, output), operand)
-    if form.scaling in ("mx", "group") and matrix.shape[1] % (form.block_k or 1):
+    is_fp16 = str(getattr(x, "dtype", "")).removeprefix("torch.") == "float16"
+    form: OperandFormat = getattr(with_output(inputs.name, "fp16" if is_fp16 else "bf16"), operand)
+    if matrix.shape[1] % form.k_multiple:
         raise InputError(
             f"K={matrix.shape[1]} is not a multiple of {form.block_k}, which {inputs.name} needs"
         )
@@ -117,9 +93,8 @@ def quantize(
         raise InputError(f"x holds NaN, infinity or a value beyond float32, which {inputs.name} cannot scale")
     if form.scaling == "group":
         groups = matrix.reshape(len(matrix), -1, form.block_k)
-        return Quantized(
-            inputs.name, **(_quantize_int4 if form.element == "int4" else _quantize_nvfp4)(groups, form)
-        )
+        fields = _quantize_int4(groups, form) if form.element == "int4" else _quantize_nvfp4(groups)
+        return Quantized(inputs.name, **fields)
     values, scales = _quantize_scaled(matrix, form, form.stored_type(fp8))
     return Quantized(inputs.name, values, scales, form.block_rows)
 
@@ -167,8 +142,6 @@ def _quantize_int4(groups: Any, form: OperandFormat) -> dict[str, Any]:
     low, high = groups.min(axis=2).clip(None, 0), groups.max(axis=2).clip(0, None)
     steps = (high - low) / _INT4_LARGEST if form.zero_points else np.maximum(high, -low) / (INT4_ZERO - 1)
     info = ml_dtypes.finfo(_ARRAYS.type(str(form.scale_type)))
-    if steps.max() > float(info.max):
-        raise InputError(f"x needs a scale of {steps.max():.3g}, which is beyond {form.scale_type}")
     scales = np.where(steps > 0, np.ceil(steps / _spacing(steps, info)) * _spacing(steps, info), 1)
     zeros = np.rint(-low / scales) if form.zero_points else np.full_like(scales, INT4_ZERO)
     codes = (np.rint(groups / scales[..., None]) + zeros[..., None]).clip(0, _INT4_LARGEST)
@@ -179,13 +152,13 @@ def _quantize_int4(groups: Any, form: OperandFormat) -> dict[str, Any]:
     }
 
 
-def _quantize_nvfp4(groups: Any, form: OperandFormat) -> dict[str, Any]:
+def _quantize_nvfp4(groups: Any) -> dict[str, Any]:
     """The matrix's largest magnitude becomes 6 x 448, and each group's as near 6 as an E4M3 scale allows."""
     largest = np.abs(groups).max(axis=2)
     of_tensor = np.float32(max(largest.max() / (LARGEST["fp4"] * LARGEST["fp8"]), np.finfo(np.float32).tiny))
     scales = _round(largest / LARGEST["fp4"] / of_tensor, "fp8")
     both = scales.astype(np.float64)[..., None] * of_tensor
-    codes = _round(np.divide(groups, both, out=np.zeros_like(groups), where=both > 0), form.element)
+    codes = _round(np.divide(groups, both, out=np.zeros_like(groups), where=both > 0), "fp4")
     return {
         "values": pack_nibbles(codes.view(np.uint8).reshape(len(groups), -1)),
         "scales": scales.view(np.uint8),

@@ -19,7 +19,7 @@ from workbench.families.triton.plan import (
 )
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config, Knob
-from workbench.model.constraints import ShapeConstraint
+from workbench.model.constraints import ShapeConstraint, layout_violation
 from workbench.model.datatypes import WEIGHT_ONLY, datatype
 from workbench.model.paths import bundled
 from workbench.model.problem import MAX_SIZE, Problem
@@ -103,13 +103,13 @@ class TritonFamily(Family):
         sizes = {"M": problem.M, "N": n, "K": problem.K // weights.packing}
         contiguous = contiguous_dims(problem.layout).values()
         aligned = "".join(dim for dim, size in sizes.items() if dim in contiguous and size % ALIGNMENT == 0)
-        if weights.scaling in ("mx", "group") and problem.K % (SCALE_ALIGNMENT * (weights.block_k or 1)) == 0:
+        if weights.k_multiple > 1 and problem.K % (SCALE_ALIGNMENT * weights.k_multiple) == 0:
             aligned += SCALES_ALIGNED
         return replace(problem.spec, aligned=aligned + experts_mark(problem.experts) * problem.spec.grouped)
 
     def reject_spec(self, arch: Architecture, spec: GemmSpec) -> str | None:
-        if spec.b.block_k and spec.layout != "rcr":
-            return f"{spec.dtype} has only the layout rcr, with its scale blocks along K"
+        if reason := layout_violation(spec):
+            return reason
         if spec.grouped and spec.layout[0] == "c":
             return f"a grouped GEMM needs A's rows to be contiguous, which they are not in {spec.layout}"
         return super().reject_spec(arch, spec)
@@ -142,9 +142,8 @@ class TritonFamily(Family):
 
     def build(self, config: Config, arch: Architecture, spec: GemmSpec) -> Artifact:
         source, compiled_for = self.build_inputs(config, arch, spec)
-        types, aligned, options, _ = json.loads(
-            compiled_for
-        )  # So the compiler gets only what keys a reading.
+        # Read back, so that the compiler gets nothing that is not part of a reading's identity.
+        types, aligned, options, _ = json.loads(compiled_for)
 
         def make(folder: Path) -> BuildStats:
             path = folder / "instance.py"

@@ -28,12 +28,6 @@ from workbench.model.datatypes import datatype
 from workbench.model.errors import InputError, one_line, unknown
 from workbench.model.spec import LAYOUTS
 
-
-def _is_own_module(module: ModuleType) -> bool:
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return isinstance(file, str) and is_local(Path(file))
-
-
 _DEFAULT_DTYPES = {"cpu": ("fp32",), "gpu": ("bf16", "fp16")}
 
 
@@ -132,6 +126,11 @@ def describe(
         autotuned=autotuned,
         native=native,
     )
+
+
+def _is_own_module(module: ModuleType) -> bool:
+    file = getattr(module, "__dict__", {}).get("__file__")
+    return isinstance(file, str) and is_local(Path(file))
 
 
 def _imported(path: Path, absent: Architecture | None) -> ModuleType:
