@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import jinja2
 
 from workbench.model.errors import one_line
+from workbench.model.markup import printable
 from workbench.model.paths import bundled
 
 if TYPE_CHECKING:
@@ -83,11 +84,6 @@ def overall_verdict(passed: bool, checks: Iterable[Check]) -> str:
     if not passed:
         return "Failed"
     return "Inconclusive" if any(check.inconclusive for check in checks) else "Passed"
-
-
-def printable(text: object) -> str:
-    """On one line, and without the control characters that XML forbids and terminals obey."""
-    return "".join(character if character.isprintable() else " " for character in str(text))
 
 
 @cache

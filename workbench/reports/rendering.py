@@ -14,7 +14,8 @@ import plotly.offline
 from nbconvert import HTMLExporter
 
 from workbench import __version__
-from workbench.reports.findings import MIME_TYPE, Check, Findings, overall_verdict, printable, template
+from workbench.model.markup import markdown_table, markdown_text, printable
+from workbench.reports.findings import MIME_TYPE, Check, Findings, overall_verdict, template
 from workbench.reports.gates.gate import FIGURE_CONFIG, FIGURE_MIME_TYPE
 from workbench.reports.notebook import NotebookRun
 
@@ -23,6 +24,7 @@ _DEAD_WIDGET = "<p><em>A widget is left out, as it needs a kernel. Plain plotly 
 _PROGRESS_BAR = re.compile(r"\d+%\|.*\| \d+/\d+ \[")
 """tqdm's widget, as plain text."""
 _PAPERMILLS_OWN = "papermill-error-cell-tag"
+_MARKDOWN_ROWS = 20
 
 
 def page(run: NotebookRun, path: Path, parameters: Mapping[str, str]) -> str:
@@ -85,11 +87,6 @@ def _figure(figure: Mapping[str, Any], number: int) -> str:
     )
 
 
-_MARKDOWN_ROWS = 20
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=\S)|(?<=www)\.|^[-+]|(?<=^\d)[.)]")
-"""The characters that mean something in GitHub's Markdown, also as mentions, emoji and bare links."""
-
-
 def junit(run: NotebookRun, name: str) -> str:
     """A suite for each gate, and a case for each of its checks. An inconclusive check is skipped."""
     checks = [check for findings in run.findings for check in findings.checks]
@@ -116,28 +113,19 @@ def markdown(run: NotebookRun) -> str:
 
 
 def _blocks(findings: Findings) -> Iterator[str]:
-    yield f"### {findings.verdict}: {_text(findings.title)}"
-    rows = [
-        ("ok" if check.mark == "ok" else f"**{check.mark.upper()}**", _text(check.claim), _text(check.detail))
-        for check in findings.checks
-    ]
-    yield _table(("Result", "Check", "Found"), rows)
+    yield f"### {findings.verdict}: {markdown_text(findings.title)}"
+    rows = []
+    for check in findings.checks:
+        mark = "ok" if check.mark == "ok" else f"**{check.mark.upper()}**"
+        rows.append((mark, markdown_text(check.claim), markdown_text(check.detail)))
+    yield markdown_table(("Result", "Check", "Found"), rows)
     for check in (check for check in findings.checks if check.rows):
-        yield f"Against *{_text(check.claim)}*:"
-        yield _table(
-            list(map(_text, check.columns)), (map(_text, row) for row in check.rows[:_MARKDOWN_ROWS])
-        )
+        yield f"Against *{markdown_text(check.claim)}*:"
+        culprits = (map(markdown_text, row) for row in check.rows[:_MARKDOWN_ROWS])
+        yield markdown_table(list(map(markdown_text, check.columns)), culprits)
         yield from _rest(check, _MARKDOWN_ROWS)
     if findings.notes:
-        yield "\n".join(f"- {_text(note)}" for note in findings.notes)
-
-
-def _table(head: tuple[str, ...] | list[str], rows: Iterable[Iterable[str]]) -> str:
-    return "\n".join(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows))
-
-
-def _text(value: str) -> str:
-    return _MARKUP.sub(r"\\\g<0>", printable(value).strip())
+        yield "\n".join(f"- {markdown_text(note)}" for note in findings.notes)
 
 
 def _rest(check: Check, shown: int) -> list[str]:

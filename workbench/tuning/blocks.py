@@ -2,17 +2,16 @@
 
 import html
 import math
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import pandas as pd
 
+from workbench.model.markup import markdown_table, markdown_text, printable
+
 Block: TypeAlias = str | list[str] | pd.DataFrame
 """A heading, a list or a table."""
-
-_MARKUP = re.compile(r"[\\`*\[\]<>|&~#!$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
 
 class BlockReport(ABC):
@@ -20,13 +19,13 @@ class BlockReport(ABC):
 
     def to_markdown(self) -> str:
         """The report, ready to paste into a pull request."""
-        return as_markdown(self._blocks())
+        return _as_markdown(self._blocks())
 
     def __repr__(self) -> str:
-        return as_text(self._blocks())
+        return _as_text(self._blocks())
 
     def _repr_html_(self) -> str:
-        return as_html(self._blocks())
+        return _as_html(self._blocks())
 
     @abstractmethod
     def _blocks(self) -> Iterable[Block]:
@@ -40,42 +39,30 @@ def milliseconds(value: float) -> str:
     return f"{value:,.{max(0, 3 - math.floor(math.log10(value))) if value else 0}f}"
 
 
-def _flat(value: Any) -> str:
-    return "".join(character if character.isprintable() else " " for character in str(value))
-
-
-def as_text(blocks: Iterable[Block]) -> str:
+def _as_text(blocks: Iterable[Block]) -> str:
     def shown(block: Block) -> str:
         if not isinstance(block, pd.DataFrame):
-            return _flat(block) if isinstance(block, str) else "\n".join(map(_flat, block))
-        rows = [list(map(_flat, row)) for row in (block.columns, *block.to_numpy())]
+            return printable(block) if isinstance(block, str) else "\n".join(map(printable, block))
+        rows = [list(map(printable, row)) for row in (block.columns, *block.to_numpy())]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     return "\n\n".join(map(shown, blocks))
 
 
-def as_markdown(blocks: Iterable[Block]) -> str:
-    def safe(value: Any) -> str:
-        return _MARKUP.sub(
-            lambda found: {"<": "&lt;", ">": "&gt;", "&": "&amp;"}.get(found[0], "\\" + found[0]),
-            _flat(value),
-        )
-
+def _as_markdown(blocks: Iterable[Block]) -> str:
     def shown(block: Block) -> str:
-        if not isinstance(block, pd.DataFrame):
-            return (
-                f"### {safe(block)}"
-                if isinstance(block, str)
-                else "\n".join(f"- {safe(line)}" for line in block)
-            )
-        rows = ["| " + " | ".join(map(safe, row)) + " |" for row in (block.columns, *block.to_numpy())]
-        return "\n".join([rows[0], "|" + "---|" * len(block.columns), *rows[1:]])
+        if isinstance(block, pd.DataFrame):
+            rows = (map(markdown_text, row) for row in block.to_numpy())
+            return markdown_table(list(map(markdown_text, block.columns)), rows)
+        if isinstance(block, str):
+            return f"### {markdown_text(block)}"
+        return "\n".join(f"- {markdown_text(line)}" for line in block)
 
     return "\n\n".join(map(shown, blocks)) + "\n"
 
 
-def as_html(blocks: Iterable[Block]) -> str:
+def _as_html(blocks: Iterable[Block]) -> str:
     def shown(block: Block) -> str:
         if isinstance(block, pd.DataFrame):
             with pd.option_context("display.max_colwidth", None):
