@@ -7,7 +7,7 @@ import torch
 
 from workbench.runtime.tensors import ORDINARY, PLAIN, Call, Tensors, is_cast
 
-Product = Callable[[Any, Any, Any], Any]
+_Multiply = Callable[[Any, Any, Any], Any]
 """Computes a @ b + bias. The bias may be None."""
 
 
@@ -25,27 +25,27 @@ def keep_for_backward(ctx: Any, a: Any, b: Any) -> None:
     ctx.column_major = [x.mT.is_contiguous() and not x.is_contiguous() for x in (a, b)]
 
 
-def gradients(ctx: Any, gradient: Any, product: Product) -> Sequence[Any]:
-    """Those of a and b, each laid out like its tensor, so that accumulating into `.grad` takes no copy."""
+def gradients(ctx: Any, gradient: Any, product: _Multiply) -> Sequence[Any]:
+    """The gradients of a, b and the bias. Each is laid out like its tensor, so `.grad` takes no copy."""
     (a, b), needs, gradient = ctx.saved_tensors, ctx.needs_input_grad, gradient.contiguous()
 
     def laid_out(left: Any, right: Any, column_major: bool) -> Any:
         return product(right.mT, left.mT, None).mT if column_major else product(left, right, None)
 
     of_a = laid_out(gradient, b.mT, ctx.column_major[0]) if needs[0] else None
-    return of_a, laid_out(a.mT, gradient, ctx.column_major[1]) if needs[1] else None
+    of_b = laid_out(a.mT, gradient, ctx.column_major[1]) if needs[1] else None
+    return of_a, of_b, gradient.sum(-2) if needs[2] else None
 
 
 class DifferentiableProduct(torch.autograd.Function):
     """`product` is called again in the backward pass, and makes that differentiable in turn."""
 
     @staticmethod
-    def forward(ctx: Any, a: Any, b: Any, bias: Any, product: Product) -> Any:
+    def forward(ctx: Any, a: Any, b: Any, bias: Any, product: _Multiply) -> Any:
         keep_for_backward(ctx, a, b)
         ctx.product = product
         return product(a, b, bias)
 
     @staticmethod
     def backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-        of_bias = gradient.sum(-2) if ctx.needs_input_grad[2] else None
-        return *gradients(ctx, gradient, ctx.product), of_bias, None
+        return *gradients(ctx, gradient, ctx.product), None

@@ -31,10 +31,8 @@ def in_pytorch(tensors: Tensors, call: Call) -> Any:
     elif not converts:
         out = torch.bmm(a, b) if bias is None else torch.baddbmm(bias[:, None], a, b)
     elif _suits_scaled_mm(tensors, call):
-        scales, fast = (
-            (tensors["a_scale"].reshape(-1, 1), tensors["b_scale"].reshape(1, -1)),
-            spec.fast_accumulation,
-        )
+        scales = tensors["a_scale"].reshape(-1, 1), tensors["b_scale"].reshape(1, -1)
+        fast = spec.fast_accumulation
         out = torch._scaled_mm(a, b, *scales, bias=bias, out_dtype=call.out_dtype, use_fast_accum=fast)
     else:
         out = _product_in_fp32(tensors, call)
@@ -63,7 +61,7 @@ def _grouped(tensors: Tensors, call: Call) -> Any:
     if spec.a.scaling:
         # Only in bf16 is it one kernel, which a graph can capture.
         wide = torch.bfloat16 if a.is_cuda and call.out_dtype == torch.bfloat16 else torch.float32
-        scales = tensors["b_scale"] if spec.b.scaling == "rowwise" else tensors["b_scale"].mT
+        scales = _scales_of_b(tensors, spec)
         a = _dequantized(a, tensors["a_scale"], spec.a).to(wide)
         b = torch.stack([_dequantized(*expert, spec.b).to(wide) for expert in zip(b, scales, strict=True)])
     elif call.out_dtype != a.dtype:
@@ -86,11 +84,16 @@ def _product_in_fp32(tensors: Tensors, call: Call) -> Any:
     a, b, spec = tensors["a"], tensors["b"], call.spec
     with nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
         if spec.a.scaling:
-            b_scale = tensors["b_scale"] if spec.b.scaling == "rowwise" else tensors["b_scale"].mT
+            b_scale = _scales_of_b(tensors, spec)
             return _dequantized(a, tensors["a_scale"], spec.a) @ _dequantized(b.mT, b_scale, spec.b).mT
         if a.is_cuda and not _differentiated(tensors):  # Elsewhere PyTorch has no `out_dtype`.
             return (torch.mm if a.dim() == 2 else torch.bmm)(a, b, out_dtype=torch.float32)
         return a.float() @ b.float()
+
+
+def _scales_of_b(tensors: Tensors, spec: GemmSpec) -> Any:
+    """B's scales with K last, as `_dequantized` takes them."""
+    return tensors["b_scale"] if spec.b.scaling == "rowwise" else tensors["b_scale"].mT
 
 
 def _suits_scaled_mm(tensors: Tensors, call: Call) -> bool:

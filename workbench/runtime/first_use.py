@@ -39,7 +39,7 @@ class _SharedChecker:
 _shared = cache(_SharedChecker)
 
 
-def objection(
+def first_use_failure(
     family: UserFamily, config: Config, problem: Problem, device: Device, arch: Architecture
 ) -> str:
     """Why the kernel must not run on this problem, to follow its name. It is "" if the kernel passed."""

@@ -30,7 +30,7 @@ from workbench.policies.loading import BUNDLED, PolicySource, bundled_policy, re
 from workbench.policies.policy import Policy, Scope, picked_kernels, warn
 from workbench.policies.policy_set import fitted_in, kinds_text, policy_for_kind
 from workbench.policies.rules.rules import Catalogue, RulePolicy, TileRule, bind, family_rejection
-from workbench.runtime.first_use import objection
+from workbench.runtime.first_use import first_use_failure
 from workbench.toolchains.cache import CompileError
 from workbench.toolchains.devices import architecture_of, cpu_device, describe_gpu, rocm_of
 
@@ -66,7 +66,7 @@ def picked_kernel(
     built = build_if_legal(code, kernel.config, problem, arch)
     if built is None or not isinstance(code, UserFamily) or _was_checked(policy, kernel, code, arch):
         return built
-    if reason := objection(code, built.artifact.config, problem, device, arch):
+    if reason := first_use_failure(code, built.artifact.config, problem, device, arch):
         warn_once(f"{kernel.name} {reason}, so PyTorch does that")
         return None
     return built
@@ -150,14 +150,14 @@ def policy_on(source: Any, family: FamilySource | None, spec: GemmSpec, where: A
 
 def family_of(policy: Policy, name: str, given: FamilySource | None) -> Family | None:
     """The family that builds and launches a pick. None, with a warning, if this process cannot."""
-    code = _code(policy, name, given)
+    code = _find_family(policy, name, given)
     if code is None or isinstance(code, DrivenFamily):
         warn_once(f"{name} cannot be launched from here, so PyTorch does its part of {policy.name}")
         return None
     return code
 
 
-def _code(policy: Policy, name: str, given: FamilySource | None) -> Family | None:
+def _find_family(policy: Policy, name: str, given: FamilySource | None) -> Family | None:
     """The family that builds a pick. Of a kernel file, that is the version that was swept last.
 
     A built-in family serves even if its source has changed since the fit.

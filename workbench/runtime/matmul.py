@@ -253,8 +253,7 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
 
 
 def _backward(ctx: Any, gradient: Any) -> tuple[Any, ...]:
-    of_bias = gradient.sum(-2) if ctx.needs_input_grad[2] else None
-    return *gradients(ctx, gradient, lambda *xs: _differentiable_operator(*xs, ctx.index)), of_bias, None
+    return *gradients(ctx, gradient, lambda *xs: _differentiable_operator(*xs, ctx.index)), None
 
 
 _differentiable_operator = torch.library.custom_op(

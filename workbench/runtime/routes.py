@@ -45,7 +45,7 @@ class Options(NamedTuple):
     constant_b: bool = False
 
 
-Route = Callable[[Tensors, Any], Any]
+_Route = Callable[[Tensors, Any], Any]
 """Computes a product from the tensors. Its second argument is the output, or None to allocate one."""
 
 
@@ -53,7 +53,7 @@ class _PerThread(threading.local):
     """A launch's arguments are rewritten for each call, so threads cannot share them."""
 
     def __init__(self) -> None:
-        self.routes: dict[tuple[Any, ...], Route] = {}
+        self.routes: dict[tuple[Any, ...], _Route] = {}
 
 
 _thread = _PerThread()
@@ -95,13 +95,13 @@ def run(
 
 
 def _unrouted(tensors: Tensors, options: Options, out: Any) -> Any:
-    """By PyTorch, for a reason that the key of a route does not hold."""
+    """Has PyTorch do one call, and caches no route: the same sizes may suit a kernel on the next call."""
     with untraced() if torch._C._is_tracing() else nullcontext():
         call = checked(tensors, options.out_dtype, options.activation, options.fast_accumulation)
     return _in_pytorch(call, tensors, out)
 
 
-def _route(tensors: Tensors, choose: Chooser, options: Options) -> Route:
+def _route(tensors: Tensors, choose: Chooser, options: Options) -> _Route:
     call = checked(tensors, options.out_dtype, options.activation, options.fast_accumulation)
     a, fallback, problem = tensors["a"], partial(_in_pytorch, call), problem_of(tensors, call)
     if not problem or not (a.is_cuda or a.is_cpu):

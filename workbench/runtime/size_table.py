@@ -43,13 +43,13 @@ _MAX_WORKERS = 32
 _BUILD_TIMEOUT_S = 3600
 
 
-class _Pick(NamedTuple):
+class _RowPick(NamedTuple):
     family: Family
     kernel: Candidate
     problem: Problem
 
 
-class _Entry(NamedTuple):
+class _LoadedKernel(NamedTuple):
     built: Built
     kernel: Candidate
     sizes: SizeRule
@@ -72,17 +72,19 @@ class SizeTable:
         self.is_guessed = isinstance(policy, FittedPolicy) and bool(policy.borrowed_from or not measured)
         """Whether the policy was fitted without this layer's GEMM, at any size."""
         self._ends = sorted({*_GRID, *measured})
-        starts = [1, *(end + 1 for end in self._ends[:-1])]
+        self._starts = [1, *(end + 1 for end in self._ends[:-1])]
         largest = list(map(problem_at, self._ends))
         self._picks = [
             self._picks_of_row(kernel, problem, problem_at(start))
-            for kernel, problem, start in zip(picked_kernels(policy, largest), largest, starts, strict=True)
+            for kernel, problem, start in zip(
+                picked_kernels(policy, largest), largest, self._starts, strict=True
+            )
         ]
-        self._rows: list[tuple[_Entry, ...] | None] = []
+        self._rows: list[tuple[_LoadedKernel, ...] | None] = []
         """None stands for a kernel file's kernel, which has to be checked on each new shape."""
 
     def kernel_for(self, problem: Problem, device: Any = None) -> Built | None:
-        """The kernel for this layer's GEMM at some size. None leaves it to PyTorch."""
+        """The kernel for this layer's GEMM at some size, as a `Chooser`. None leaves it to PyTorch."""
         size = getattr(problem, self._dim)
         if (row := self._row_for(size)) is None:
             return picked_kernel(self._policy, None, problem, self.device)
@@ -95,7 +97,7 @@ class SizeTable:
     def may_have_kernel(self, size: int) -> bool:
         return size > 0 and self._row_for(size) != ()
 
-    def _row_for(self, size: int) -> tuple[_Entry, ...] | None:
+    def _row_for(self, size: int) -> tuple[_LoadedKernel, ...] | None:
         return self._rows[min(bisect_left(self._ends, size), len(self._ends) - 1)]
 
     @property
@@ -112,13 +114,13 @@ class SizeTable:
     def gaps(self) -> list[tuple[int, int | None]]:
         """The first and last size of each range that is left to PyTorch. An open range ends in None."""
         ends: list[int | None] = [*self._ends[:-1], None]
-        starts, found = [1, *(end + 1 for end in self._ends[:-1])], []
+        found = []
         for is_empty, rows in groupby(range(len(ends)), lambda at: self._rows[at] == ()):
             places = list(rows)
-            found += [(starts[places[0]], ends[places[-1]])] * is_empty
+            found += [(self._starts[places[0]], ends[places[-1]])] * is_empty
         return found
 
-    def _picks_of_row(self, kernel: Candidate, largest: Problem, smallest: Problem) -> list[_Pick]:
+    def _picks_of_row(self, kernel: Candidate, largest: Problem, smallest: Problem) -> list[_RowPick]:
         """The pick for a row's largest size, and the one for its smallest if that has to differ."""
         if not (picks := self._pick(kernel, largest)):
             return []
@@ -126,9 +128,9 @@ class SizeTable:
             kernel = picked_kernels(self._policy, [smallest])[0]
         return picks + self._pick(kernel, smallest)
 
-    def _pick(self, kernel: Candidate, problem: Problem) -> list[_Pick]:
+    def _pick(self, kernel: Candidate, problem: Problem) -> list[_RowPick]:
         family = None if kernel == VENDOR else family_of(self._policy, kernel.family, None)
-        return [_Pick(family, kernel, problem)] if family else []
+        return [_RowPick(family, kernel, problem)] if family else []
 
     def _builds(self) -> Iterable[tuple[Family, Config, Architecture, GemmSpec]]:
         for family, kernel, problem in (pick for picks in self._picks for pick in picks):
@@ -143,7 +145,7 @@ class SizeTable:
             for picks in self._picks
         ]
 
-    def _entry(self, pick: _Pick) -> _Entry | None:
+    def _entry(self, pick: _RowPick) -> _LoadedKernel | None:
         family, kernel, problem = pick
         if (built := build_if_legal(family, kernel.config, problem, self._arch)) is None:
             return None
@@ -154,7 +156,7 @@ class SizeTable:
             return None
         limits = family.constraints(built.artifact.config, self._arch, built.artifact.spec)
         rules = (SizeRule(x.multiple_of, x.minimum, x.maximum) for x in limits if x.dim == self._dim)
-        return _Entry(built, kernel, reduce(SizeRule.__and__, rules, SizeRule()))
+        return _LoadedKernel(built, kernel, reduce(SizeRule.__and__, rules, SizeRule()))
 
 
 def fill(tables: Sequence[SizeTable]) -> None:
@@ -171,9 +173,8 @@ def fill(tables: Sequence[SizeTable]) -> None:
 
 
 def _build_in_worker(builds: Sequence[tuple[Family, Config, Architecture, GemmSpec]]) -> None:
-    with suppress(
-        WorkbenchError
-    ):  # What a worker leaves unbuilt is tried again here, which says why it fails.
+    """What a worker leaves unbuilt is tried again in this process, which then says why it fails."""
+    with suppress(WorkbenchError):
         call_in_worker("the compiler", _BUILD_TIMEOUT_S, _build_each, builds)
 
 
