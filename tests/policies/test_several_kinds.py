@@ -19,7 +19,7 @@ SPACE = {"tile_m": 48, "tile_n": 64, "micro_n": 16, "pipeline": "pack_ab"}
 
 
 @pytest.fixture(scope="module")
-def joined(tmp_path_factory):
+def joined(tmp_path_factory, quick_sweeps):
     """A store with four kinds, and the file of a policy for them all."""
     folder = tmp_path_factory.mktemp("kinds")
     problems = [Problem(8, 64, 32, "fp32", **kind) for kind in KINDS]
@@ -67,7 +67,12 @@ def test_another_kind_borrows_from_the_nearest_with_the_same_sizes_and_bytes(joi
 def test_commands_take_the_file(joined, cli, write, tmp_path):
     db, path = joined
     assert cli(f"pick {path} 8x64x32 --activation swiglu")[1].startswith("cpu_fp32")
-    summary = workbench.score_policies(path, db, baseline=path).summary
+    scores = workbench.score_policies(path, db, baseline=path)
+    for part in workbench.load_policy(path).policies:
+        subtitle = workbench.plots.policy_speedups(scores, part.name).layout.title.subtitle.text
+        assert subtitle.startswith(f"{part.scope.what} on ")
+        assert f"shapes in ({part.scope.what}) have no efficiency" in str(scores)
+    summary = scores.summary
     assert sorted(summary["policy"])[:2] == ["all.json (fp32, rcr)", "all.json (fp32, rcr, bias)"]
     assert summary["speedup"].tolist() == [1] * 4
     assert len(workbench.score_policies(path, db, grouped=True).summary) == 1

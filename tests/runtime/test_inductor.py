@@ -70,3 +70,9 @@ def test_the_kernels_compete_and_serve_dynamic_sizes(family, space, dtype, conte
     expected = x.float() @ weight.float().T + bias.float()
     torch.testing.assert_close(layer(x, weight, bias).float(), expected, atol=0.02, rtol=0.01)
     assert (len(launched), contest >= {"addmm", *names}) == (1, True)
+
+
+@pytest.mark.parametrize("options", [{"dtype": "fp8"}, {"problems": workbench.Problem(8, 64, 64, "fp8")}])
+def test_quantised_problems_are_not_for_inductor(options, db):
+    with pytest.raises(workbench.InputError, match=r"torch\.mm has no fp8"):
+        workbench.add_to_inductor("cpu", db=db, **options)

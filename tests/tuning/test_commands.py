@@ -52,6 +52,7 @@ def test_fit_pick_score_and_export(cli, plant):
         ("pick . 8 8 8", "no configs of vLLM"),
         ("score vendor --format pdf", "unknown format"),
         ("score gfx1100 --confirm --db none.db --family cpu", "needs shapes"),
+        ("score gfx1100 --confirm --family cpu --cu-count 999", "does not have 999 CUs"),
         ("score vendor --confirm", "not at hand"),
         ("export gfx1151 -o x.json", "only a fitted policy"),
         ("sweep --family cpu --problems 8x8x8 --top-k 2", "needs a model"),

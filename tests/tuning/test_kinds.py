@@ -8,6 +8,8 @@ from tests.policies.fixtures import problem_of
 from workbench import InputError, Problem
 from workbench.policies.policy import PolicyWarning
 
+pytestmark = pytest.mark.usefixtures("quick_sweeps")
+
 A, B, C = (16, 64, 64), (512, 64, 64), (64, 128, 128)
 PLAIN = {"batched": False, "activation": "", "accumulate": False, "out_dtype": "bf16"}
 KINDS = {

@@ -125,6 +125,20 @@ def test_a_kernel_that_failed_on_one_layer_is_picked_on_none(card, tmp_path, sta
     assert f"{status}: {winner.kernel}" in repr(policy)
 
 
+def test_failures_are_kept_for_each_kind_and_a_second_call_says_again_that_nothing_passed(card, db):
+    problems = [Problem(8, 4096, 4096, "bf16", d_operands=added) for added in ([], ["bias"])]
+    options = {"max_instances": 4, "refine": 0, "progress": False}
+    winner = workbench.tune(problems, db=db.with_name("a.db"), **options).pick(problems[0])
+    card.status = lambda _, kernel: Status.MISMATCH if kernel.config == winner.knobs else Status.OK
+    failures = workbench.tune(problems, db=db.with_name("b.db"), **options).failures
+    assert sorted(failures["d_operands"]) == ["", "bias"]
+
+    card.status = lambda *_: Status.MISMATCH
+    for _ in range(2):
+        with pytest.raises(WorkbenchError, match="no kernel passed on any layer"):
+            workbench.tune(problems, db=db, **options)
+
+
 def test_a_layer_too_large_for_the_card_is_not_covered(card, db):
     problems = [Problem(8, 4096, 4096, "bf16"), Problem(8, 2**20, 2**16, "bf16", name="<b>huge")]
     report = workbench.tune(problems, top_k=1, refine=0, db=db, progress=False).report

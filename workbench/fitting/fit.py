@@ -21,7 +21,7 @@ from workbench.model.errors import InputError, check_number, unknown
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE
 from workbench.model.spec import GemmSpec
-from workbench.policies.candidate import VENDOR, Candidate, Shape, first_legal, shape_of
+from workbench.policies.candidate import Candidate, Shape, first_legal, shape_of
 from workbench.policies.fitted import FittedPolicy, Recipe, Selector
 from workbench.policies.loading import PolicySource, read_unbound
 from workbench.policies.policy import Policy, Scope, picked_kernels, warn
@@ -37,10 +37,10 @@ def fit_policy(
     kind: str = "tree",
     *,
     max_kernels: int | None = None,
-    max_leaves: int = 64,
+    max_leaves: int = Recipe.max_leaves,
     problems: ProblemSource | None = None,
     baseline: PolicySource = BASELINE,
-    margin: float = 0.01,
+    margin: float = Recipe.margin,
     vendor: bool = True,
     family: FamilySource | Sequence[FamilySource] | None = None,
     run: Run = None,
@@ -103,9 +103,8 @@ def fit_policy(
 def fit_guide(store: Path, scope: Scope, families: Sequence[Family]) -> FittedPolicy:
     """A model that only ranks kernels for a guided sweep. That sweep checks them, so this fit runs none."""
     data = gather(Readings(store).select(scope, [family.name for family in families]), families, vendor=True)
-    matrix = _worth_fitting(data, None)
-    recipe = Recipe("model", None, max_leaves=64, margin=0.01, baseline=BASELINE, vendor=True, seed=0)
-    selector, validation = fit_and_validate(matrix, recipe, lambda shapes: [VENDOR] * len(shapes))
+    matrix, recipe = _worth_fitting(data, None), Recipe("model")
+    selector, validation = fit_and_validate(matrix, recipe)
     sources, barred = data.sources, data.selection.barred
     return FittedPolicy(recipe.kind, scope, selector, sources, recipe, matrix.shapes, validation, barred)
 

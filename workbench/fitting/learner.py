@@ -151,7 +151,13 @@ def _inherit(context: Context) -> None:
         variable.set(value)
 
 
-def fit_and_validate(matrix: Matrix, recipe: Recipe, baseline: Picker) -> tuple[Selector, Validation]:
+def _always_vendor(shapes: Sequence[Shape]) -> list[Candidate]:
+    return [VENDOR] * len(shapes)
+
+
+def fit_and_validate(
+    matrix: Matrix, recipe: Recipe, baseline: Picker = _always_vendor
+) -> tuple[Selector, Validation]:
     from threadpoolctl import threadpool_limits
 
     turn = threading.Lock()

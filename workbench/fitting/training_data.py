@@ -39,7 +39,8 @@ _KnownRules = dict[Candidate, SizeRules | None]
 
 _SCOPE = [*SETTING, *(name for name in PROBLEM if name not in (*DIMS, *GROUPING)), "batched", "grouped"]
 """The columns that tell one scope from another. `Readings` adds `batched` and `grouped`."""
-_KERNEL = ["family", "config"]
+KERNEL_KEY = ["family", "config"]
+"""The columns that tell one kernel from another."""
 _WRONG = (Status.MISMATCH, Status.ZERO)
 
 
@@ -149,13 +150,13 @@ def _over_routings(cells: pd.DataFrame) -> pd.DataFrame:
 
     A kernel that is not `ok` on one of the routings keeps that row.
     """
-    cell = [cells[name] for name in (*DIMS, *_KERNEL)]
+    cell = [cells[name] for name in (*DIMS, *KERNEL_KEY)]
     times = np.exp(np.log(cells[["latency_us", "baseline_us"]]).groupby(cell).transform("mean"))
     final = (cells["stage"] == Stage.FINAL).groupby(cell).transform("any")
     weights = cells["weight"].groupby(cell).transform("sum").groupby(cell[: len(DIMS)]).transform("max")
     merged = cells.assign(**times, stage=cells["stage"].mask(final, str(Stage.FINAL)), weight=weights)
     worst_last = merged.sort_values("status", key=lambda status: status != Status.OK, kind="stable")
-    return merged[cells.index.isin(worst_last.drop_duplicates([*DIMS, *_KERNEL], keep="last").index)]
+    return merged[cells.index.isin(worst_last.drop_duplicates([*DIMS, *KERNEL_KEY], keep="last").index)]
 
 
 def single(scopes: Sequence[Scope]) -> Scope:
@@ -174,7 +175,7 @@ def single(scopes: Sequence[Scope]) -> Scope:
 
 def kernels_in(rows: pd.DataFrame) -> list[Candidate]:
     """The kernels that the rows name, without the vendor's library and with no size rules yet."""
-    own = rows[rows["family"] != BASELINE].drop_duplicates(_KERNEL).sort_values(_KERNEL)
+    own = rows[rows["family"] != BASELINE].drop_duplicates(KERNEL_KEY).sort_values(KERNEL_KEY)
     return [Candidate(row.family, Config(json.loads(row.config)), row.kernel) for row in own.itertuples()]
 
 
@@ -223,7 +224,7 @@ def gather(selection: Selection, given: Sequence[Family], vendor: bool) -> Train
 
     passed: dict[tuple[str, str], set[Shape]] = defaultdict(set)
     refused: dict[tuple[str, str], set[Shape]] = defaultdict(set)
-    outcomes = cells[[*_KERNEL, "status", *scope.dims]].to_numpy().tolist()
+    outcomes = cells[[*KERNEL_KEY, "status", *scope.dims]].to_numpy().tolist()
     for name, config, status, *shape in outcomes:
         (passed if status == Status.OK else refused)[name, config].add(tuple(shape))
     barred = set(selection.barred)

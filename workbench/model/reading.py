@@ -33,6 +33,10 @@ REFERENCE_KERNEL = f"{BASELINE}_yardstick"
 The job is in the row's `reason`, or if that is empty, it is the datatype's `reference_job`."""
 
 
+def device_in_words(device: str) -> str:
+    return "an unnamed device" if device == UNKNOWN else device
+
+
 def mode_in_words(mode: str) -> str:
     return "timed by another tool" if mode == UNKNOWN else f"{mode} mode"
 

@@ -180,7 +180,6 @@ def _rows(scores: Any, policy: str | None, dtype: str | None) -> pd.DataFrame:
 
 def _where(scores: Any, rows: pd.DataFrame) -> str:
     """The kind of GEMM that these rows are of, and the device."""
-    specs = dict(zip(scores.df["dtype"].unique(), scores.setting["Problems"].split("; "), strict=False))
-    where = f"{specs[rows['dtype'].iloc[0]]} on {scores.setting['Device'].partition(' (')[0]}"
+    where = f"{rows['kind'].iloc[0]} on {scores.setting['Device'].partition(' (')[0]}"
     about = f"({rows['dtype'].iloc[0]}) {ANOTHER_JOB}"
     return ". ".join([where, *(note.removesuffix(".") for note in scores.notes if about in note)])

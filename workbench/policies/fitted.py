@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from workbench.families.registry import FAMILY_NAMES, builtin_version
 from workbench.model.errors import counted
 from workbench.model.problem import Problem
+from workbench.model.reading import BASELINE
 from workbench.model.spec import GemmSpec
 from workbench.policies.borrowing import Selector as Selector
 from workbench.policies.borrowing import can_lend, distance, lent
@@ -75,12 +76,12 @@ class Recipe:
     """The options that `fit_policy` was given."""
 
     kind: str
-    max_kernels: int | None
-    max_leaves: int
-    margin: float
-    baseline: str
-    vendor: bool
-    seed: int
+    max_kernels: int | None = None
+    max_leaves: int = 64
+    margin: float = 0.01
+    baseline: str = BASELINE
+    vendor: bool = True
+    seed: int = 0
 
 
 @dataclass(frozen=True)

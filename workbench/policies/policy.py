@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from workbench.model.columns import GROUPING
+from workbench.model.columns import GROUPING, SETTING
 from workbench.model.handles import FoundById
 from workbench.model.problem import DIMS, LABELS, Problem, without_defaults
-from workbench.model.reading import UNKNOWN, mode_in_words
+from workbench.model.reading import UNKNOWN, device_in_words, mode_in_words
 from workbench.model.routing import MAX_EXPERTS
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import Candidate, Shape, named_sizes, shape_of
@@ -79,6 +79,13 @@ class Scope:
         spelt = {"d_operands": "+".join(spec.d_operands), "activation": spec.epilogue.activation or ""}
         return where | spec.options | spelt | {"batched": spec.batched, "grouped": spec.grouped}
 
+    def kind_matches(self, filters: Mapping[str, Any]) -> bool:
+        """Whether its kind of GEMM has the value, or one of the listed values, of each of these filters."""
+        wanted = {
+            name: v if isinstance(v, list) else [v] for name, v in filters.items() if name not in SETTING
+        }
+        return all(self.filters[name] in values for name, values in wanted.items())
+
     def problem(self, shape: Shape, weight: float = 1.0, routed_like: Problem | None = None) -> Problem:
         """A grouped one has the default routing and one expert a token, or else those of `routed_like`."""
         options: dict[str, Any] = named_sizes(shape) | self.spec.options
@@ -136,11 +143,10 @@ class Scope:
 
     @property
     def where(self) -> str:
-        name = "an unnamed device" if self.device in ("", UNKNOWN) else self.device
+        name = device_in_words(self.device or UNKNOWN)
         # An imported file may give only an architecture, which then names the device too.
-        facts = [self.arch] * (self.arch not in (name, UNKNOWN)) + [f"{self.cu_count} CUs"] * bool(
-            self.cu_count
-        )
+        facts = [self.arch] * (self.arch not in (name, UNKNOWN))
+        facts += [f"{self.cu_count} CUs"] * bool(self.cu_count)
         return f"{name} ({', '.join(facts)})" if facts and self.arch != "cpu" else name
 
     @property

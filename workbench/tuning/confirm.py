@@ -138,18 +138,17 @@ def _scopes_here(request: ScoreRequest, target: Target) -> list[Scope]:
     assert device is not None
     if filters.get("device", "").lower() not in f"{device.name} {device.arch}".lower():
         raise InputError(f"confirming runs on {device}, which is not {filters['device']!r}")
+    if filters.get("cu_count", device.cu_count) != device.cu_count:
+        raise InputError(f"confirming runs on {device}, which does not have {filters['cu_count']} CUs")
     if filters.get("mode", MODES[0]) not in MODES:
         raise unknown("mode", filters["mode"], MODES)
     kinds = [(policy.scope.spec, policy.scope.mode) for policy in request.fitted]
     kinds = kinds or [(spec, MODES[0]) for spec in _specs_for_rules(request, target)]
     where = (device.name, device.arch, device.cu_count)
     scopes = list(dict.fromkeys(Scope(*where, filters.get("mode", mode), spec) for spec, mode in kinds))
-    wanted = {name: value for name, value in filters.items() if name not in SETTING}
-    for name, value in wanted.items():
-        scopes = [s for s in scopes if s.filters[name] in (value if isinstance(value, list) else [value])]
-    if not scopes:
+    if not (scopes := [scope for scope in scopes if scope.kind_matches(filters)]):
         subject = f"{request.fitted[0].name} covers" if request.fitted else "the problems are in"
-        asked = ", ".join(f"{name}={value!r}" for name, value in wanted.items())
+        asked = ", ".join(f"{name}={value!r}" for name, value in filters.items() if name not in SETTING)
         raise InputError(f"{subject} {kinds[0][0]}, not {asked}")
     if request.each_kind:
         return scopes

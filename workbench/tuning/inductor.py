@@ -12,7 +12,6 @@ from workbench.families.registry import FamilySource
 from workbench.families.spaces import SpaceSource
 from workbench.fitting.fit import fit_policy
 from workbench.formats.problems import ProblemSource, TokenCounts, for_model, load_problems
-from workbench.model.datatypes import datatype
 from workbench.model.errors import InputError
 from workbench.model.problem import Problem
 from workbench.model.spec import Epilogue
@@ -52,7 +51,7 @@ def add_to_inductor(
 
     Args:
         problems: Shapes like the model's. By default the suite `starter`, or `small` on a CPU. Those
-            with more than a bias, such as an activation or experts, are left out.
+            that are quantised, or have more than a bias, such as an activation or experts, are left out.
         max_kernels: For each family.
         family: This and the others are as for `sweep`. Call again for another `dtype` or `layout`.
         tp, ep, m: For a model among the problems: as for `load_problems`.
@@ -65,13 +64,12 @@ def add_to_inductor(
     from torch._inductor.select_algorithm import get_algorithm_selector_cache
 
     target = choose_target(family, None, compile_only=False)
-    if dtype is not None and datatype(dtype).b.scaling:
-        raise InputError(f"torch.mm has no {dtype}; accepted: fp32, fp16, bf16")
     problems = for_model(problems, tp, ep, m)
     shapes = problems if problems is not None else "small" if target.arch.kind == "cpu" else "starter"
     listed = load_problems(shapes, dtype=dtype, layout=layout)
     if not (plain := [problem for problem in listed if not _beyond_addmm(problem)]):
-        raise InputError(f"torch.mm has no {' and no '.join(_beyond_addmm(listed[0]))}; give plain problems")
+        lacking = " and no ".join(_beyond_addmm(listed[0]))
+        raise InputError(f"torch.mm has no {lacking}; give plain problems in fp32, fp16 or bf16")
     results = sweep(plain, space, family=target.families, db=db, progress=progress)
     options: dict[str, Any] = {"max_kernels": max_kernels, "vendor": False}
     names = []
@@ -93,8 +91,10 @@ def add_to_inductor(
 
 
 def _beyond_addmm(problem: Problem) -> list[str]:
-    features = (problem if problem.dtype else problem.with_dtype("bf16")).spec.features
-    return [*features.values(), *(name for name in problem.d_operands if name != "bias")]
+    """What the problem needs that `torch.addmm` lacks."""
+    spec = (problem if problem.dtype else problem.with_dtype("bf16")).spec
+    addends = [name for name in spec.d_operands if name != "bias"]
+    return [spec.dtype] * bool(spec.b.scaling) + [*spec.features.values(), *addends]
 
 
 def _without_bias(scope: Scope) -> Scope:

@@ -11,7 +11,6 @@ from workbench.families.registry import FamilySource
 from workbench.fitting.fit import checked_filters, covers, families_named
 from workbench.fitting.training_data import Readings, ResultSource, Run, path_of
 from workbench.formats.problems import ProblemSource, TokenCounts, for_model
-from workbench.model.columns import SETTING
 from workbench.model.errors import InputError, check_number
 from workbench.model.reading import BASELINE, Status, mode_in_words
 from workbench.policies.fitted import FittedPolicy, outdated_notes
@@ -98,7 +97,7 @@ def score_policies(
         trials = stored_trials(request)
     rows = pd.DataFrame([row for trial in trials for row in trial.rows()])
     notes = [note for policy in request.fitted for note in outdated_notes(policy)]
-    notes += _notes(trials, rows, confirm)
+    notes += _notes(trials, rows, confirm, each_kind)
     return Scores(rows, rival.name, _setting(trials, seeds if confirm else None, request), notes)
 
 
@@ -123,10 +122,7 @@ def _parts(
     if stored:
         parts = [p for p in policy.policies if any(covers(p, scope) for scope in stored().scopes(**filters))]
     else:
-        wanted = {
-            name: v if isinstance(v, list) else [v] for name, v in filters.items() if name not in SETTING
-        }
-        parts = [p for p in policy.policies if all(p.scope.filters[n] in v for n, v in wanted.items())]
+        parts = [p for p in policy.policies if p.scope.kind_matches(filters)]
     if not parts:
         raise InputError(f"{policy.name} covers {kinds_text(policy)}, and none of these is left to score")
     return parts
@@ -165,9 +161,9 @@ def _setting(trials: list[ScoredPicks], seeds: Sequence[int] | None, request: Sc
     }
 
 
-def _notes(trials: Sequence[ScoredPicks], rows: pd.DataFrame, confirmed: bool) -> list[str]:
+def _notes(trials: Sequence[ScoredPicks], rows: pd.DataFrame, confirmed: bool, each_kind: bool) -> list[str]:
     """What limits the figures."""
-    found = [note for trial in trials for note in _on_trial(trial)]
+    found = [note for trial in trials for note in _trial_notes(trial, each_kind)]
     if rows[["fitted", "baseline_fitted"]].any(axis=None):
         found.append(
             "Held-out picks, of the policy and of the baseline alike, come from fits that did not see the "
@@ -187,29 +183,29 @@ def _notes(trials: Sequence[ScoredPicks], rows: pd.DataFrame, confirmed: bool) -
     return found
 
 
-def _on_trial(trial: ScoredPicks) -> Iterator[str]:
-    matrix, dtype = trial.matrix, trial.scope.dtype
+def _trial_notes(trial: ScoredPicks, each_kind: bool) -> Iterator[str]:
+    matrix, kind = trial.matrix, f"({trial.scope.what})" if each_kind else trial.scope.dtype
     if matrix is None or not matrix.shapes:
-        yield f"Efficiency in {dtype} is unknown: it needs a sweep, to find each shape's best kernel."
+        yield f"Efficiency in {kind} is unknown: it needs a sweep, to find each shape's best kernel."
     else:
         measured = int(pd.DataFrame(matrix.latency_us[:, :-1]).count(axis=1).median())
         vendor = " and the vendor's library" * matrix.vendor_competes
         rivals = f"measured kernels (median {measured} a shape){vendor}"
         if matrix.contested.any():
-            yield f"Efficiency in {dtype} is against the best of the {rivals}."
+            yield f"Efficiency in {kind} is against the best of the {rivals}."
         if lone := int((~matrix.contested).sum()):
             yield (
-                f"{lone} of the {len(matrix.shapes)} shapes in {dtype} have no efficiency: only one kernel "
+                f"{lone} of the {len(matrix.shapes)} shapes in {kind} have no efficiency: only one kernel "
                 f"was tried on each, as in a file of winners."
             )
     stranded = sum(not feasible_tiles(shape) for shape in trial.weights)
-    for policy in dict.fromkeys([*(each[1] for each in trial.picks), trial.baseline[0]]):
+    for policy in dict.fromkeys([*(each.policy for each in trial.picks.values()), trial.baseline.policy]):
         if stranded and isinstance(policy, RulePolicy) and isinstance(policy.rule, TileRule):
             yield (
                 f"No tile of {policy.name} is feasible on {stranded} of the {len(trial.weights)} shapes in "
-                f"{dtype}. It falls back to its largest tile there."
+                f"{kind}. It falls back to its largest tile there."
             )
     if trial.readings is not None:
         yield from other_jobs(trial.readings)
     if trial.barred:
-        yield f"Wrong or failing in {dtype}, so not counted or picked: {len(trial.barred)} kernels."
+        yield f"Wrong or failing in {kind}, so not counted or picked: {len(trial.barred)} kernels."

@@ -25,7 +25,7 @@ class Scores(BlockReport):
     `.to_markdown()` gives the report, ready to paste into a pull request.
 
     Attributes:
-        df: A row for each policy, datatype and shape.
+        df: A row for each policy, datatype and shape. Its column `kind` is the kind of GEMM, in words.
         baseline: The baseline's name.
         setting: The device, the versions and the seeds, in words.
         notes: What limits these figures.
@@ -83,11 +83,11 @@ def _summary(rows: pd.DataFrame) -> dict[str, Any]:
     held_out, changed = rows[rows["held_out_kernel"].notna()], rows[rows["changed"]]
     efficiency = Efficiency.of(held_out["efficiency"], held_out["weight"])
     figures: dict[str, Any] = {"shapes": len(rows)}
-    for name, value in (
-        ("efficiency", efficiency.mean),
-        ("p10", efficiency.p10),
-        ("worst", efficiency.worst),
-    ):
+    for name, value in {
+        "efficiency": efficiency.mean,
+        "p10": efficiency.p10,
+        "worst": efficiency.worst,
+    }.items():
         figures[name] = np.nan if value is None else value
     figures |= {"held_out": efficiency.shapes, "held_out_missing": efficiency.missing}
     for name, subset in (("speedup", rows), ("changed_speedup", changed)):

@@ -38,7 +38,13 @@ class Timing:
     uncertainty: float = math.nan
 
 
-class _Pick(NamedTuple):
+class PolicyPicks(NamedTuple):
+    policy: Policy
+    kernels: Sequence[Candidate]
+    """Its pick for each shape."""
+
+
+class _ShapePicks(NamedTuple):
     """One policy's picks for one shape."""
 
     kernel: Candidate
@@ -61,8 +67,9 @@ class ScoredPicks:
 
     scope: Scope
     weights: Mapping[Shape, float]
-    baseline: tuple[Policy, Sequence[Candidate]]
-    picks: Sequence[tuple[str, Policy, Sequence[Candidate]]]
+    baseline: PolicyPicks
+    picks: Mapping[str, PolicyPicks]
+    """By the name that each policy has in the scores."""
     matrix: Matrix | None
     """The readings of the shapes that were swept, whose best kernel is therefore known."""
     timings: Mapping[tuple[Shape, Candidate], Timing] = field(default_factory=dict)
@@ -72,7 +79,8 @@ class ScoredPicks:
 
     def cells(self) -> Iterator[tuple[Shape, Candidate]]:
         """The shapes and kernels that need a time."""
-        for shape, *kernels in zip(self.weights, self.baseline[1], *(p[2] for p in self.picks), strict=True):
+        picked = (each.kernels for each in (self.baseline, *self.picks.values()))
+        for shape, *kernels in zip(self.weights, *picked, strict=True):
             yield from ((shape, kernel) for kernel in dict.fromkeys([*kernels, VENDOR]))
 
     def stored(self) -> dict[tuple[Shape, Candidate], Timing]:
@@ -81,23 +89,21 @@ class ScoredPicks:
     def rows(self) -> Iterator[dict[str, Any]]:
         """Picks as fitted are compared with each other, and so are the held-out picks of both policies."""
         rivals = self._with_held_out(*self.baseline)
-        for name, policy, kernels in self.picks:
-            for shape, old, new in zip(
-                self.weights, rivals, self._with_held_out(policy, kernels), strict=True
-            ):
+        for name, picks in self.picks.items():
+            for shape, old, new in zip(self.weights, rivals, self._with_held_out(*picks), strict=True):
                 row = {"policy": name, "dtype": self.scope.dtype, **dict(zip("MNK", shape, strict=False))}
                 row |= {"weight": self.weights[shape], **self._against(shape, old.kernel, new.kernel)}
                 row |= {"fitted": new.fitted, **self._held_out(shape, old.held_out, new.held_out)}
-                yield row | {
-                    "baseline_fitted": old.fitted,
-                    **{dim: named_sizes(shape)[dim] for dim in DIMS[3:]},
-                }
+                counts = {dim: named_sizes(shape)[dim] for dim in DIMS[3:]}
+                yield row | {"baseline_fitted": old.fitted, **counts, "kind": self.scope.what}
 
-    def _with_held_out(self, policy: Policy, kernels: Sequence[Candidate]) -> list[_Pick]:
+    def _with_held_out(self, policy: Policy, kernels: Sequence[Candidate]) -> list[_ShapePicks]:
         seen = {shape[1:3] for shape in policy.shapes} if isinstance(policy, FittedPolicy) else set()
         withheld = own_validation(policy).picks if isinstance(policy, FittedPolicy) else {}
         return [
-            _Pick(kernel, True, withheld.get(shape)) if shape[1:3] in seen else _Pick(kernel, False, kernel)
+            _ShapePicks(kernel, True, withheld.get(shape))
+            if shape[1:3] in seen
+            else _ShapePicks(kernel, False, kernel)
             for shape, kernel in zip(self.weights, kernels, strict=True)
         ]
 
@@ -184,16 +190,15 @@ class ScoreRequest:
     def trial(self, catalogue: Catalogue, weights: dict[Shape, float], matrix: Matrix | None) -> ScoredPicks:
         scope = catalogue.scope
 
-        def picks(policy: Policy) -> list[Candidate]:
+        def picks(policy: Policy) -> PolicyPicks:
             if isinstance(policy, FittedPolicy) and (foreign := policy.scope.foreign(scope)):
                 warn(f"{policy.name} {foreign}")
-            return picks_from(catalogue, policy, list(weights))
+            return PolicyPicks(policy, picks_from(catalogue, policy, list(weights)))
 
         if not covers(self.baseline, scope):
             raise InputError(f"the baseline {self.baseline.name} does not cover {scope.what}")
-        picked = [(name, each, picks(each)) for name, each in self.policies.items() if covers(each, scope)]
-        rival = policy_for_kind(self.baseline, scope.spec) or self.baseline
-        baseline = rival, picks(rival)
+        picked = {name: picks(each) for name, each in self.policies.items() if covers(each, scope)}
+        baseline = picks(policy_for_kind(self.baseline, scope.spec) or self.baseline)
         return ScoredPicks(scope, weights, baseline, picked, matrix, barred=catalogue.barred)
 
 

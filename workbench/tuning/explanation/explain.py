@@ -32,6 +32,9 @@ _WORTH_NAMING = 0.05
 """A cause that takes a smaller share of the time is only drawn."""
 _AT_THE_LIMIT = 0.75
 """From this share of the nominal speed on, tuning has little left to gain."""
+_WHERE = {"measured": "on", "recorded": "in a recording from", "imported": "in another tool, on"}
+_NO_TILES = "It has no knobs tile_m and tile_n, or its device no known size, so tiles and waves are left out."
+_CACHED = "Its operands stayed in the cache, which is faster than the memory that this limit assumes."
 _ADVICE = {
     costs.MEMORY: "Only fewer bytes would lower that: a narrower datatype, or fusing it with its neighbours.",
     costs.TENSOR_CORES: "Only a narrower datatype would lower that.",
@@ -182,16 +185,18 @@ def _rows_of_problem(rows: pd.DataFrame, source: ProblemSource) -> pd.DataFrame:
 
 
 def _speed(cell: pd.Series) -> Iterator[str]:
-    where = {"measured": "on", "recorded": "in a recording from", "imported": "in another tool, on"}[
-        cell["origin"]
-    ]
     rates = f"{number(cell['tflops'])} TFLOPS and {number(cell['gbps'])} GB/s"
-    yield f"It takes {number(cell['latency_us'])} µs {where} {cell['device']}, which is {rates}."
+    where = f"{_WHERE[cell['origin']]} {cell['device']}"
+    yield f"It takes {number(cell['latency_us'])} µs {where}, which is {rates}."
     if pd.notna(cell["speedup"]) and cell["family"] != BASELINE:
         baseline = job_name(cell["baseline_job"])
         yield f"That is {cell['speedup']:.2f}x {baseline}."
-    if pd.notna(cell["spill_bytes"]) and cell["spill_bytes"]:
+    if _spills(cell):
         yield f"It spills {cell['spill_bytes']:,.0f} bytes of registers to memory."
+
+
+def _spills(cell: pd.Series) -> bool:
+    return bool(pd.notna(cell["spill_bytes"]) and cell["spill_bytes"])
 
 
 def _with_estimates(
@@ -201,9 +206,7 @@ def _with_estimates(
     floors = costs.floors_us(problem, tflops, gbps)
     cus = int(cell["cu_count"])
     grid = Grid.of(problem, Config(json.loads(cell["config"])), cus) if cus else None
-    spent = costs.costs_us(
-        latency_us, floors, grid, spills=bool(pd.notna(cell["spill_bytes"]) and cell["spill_bytes"])
-    )
+    spent = costs.costs_us(latency_us, floors, grid, _spills(cell))
     roof = max(floors, key=lambda cause: floors[cause])
     limit = f"{number(gbps)} GB/s" if roof == costs.MEMORY else f"{number(tflops)} TFLOPS"
     lines = [
@@ -216,13 +219,7 @@ def _with_estimates(
         elif cause != roof and cost >= _WORTH_NAMING * latency_us:
             share = f"{number(cost)} µs, or {cost / latency_us:.0%}"
             lines.append(f"{cause.capitalize()}: about {share}. {_evidence(cause, grid)}{_ADVICE[cause]}")
-    notes = [
-        "It has no knobs tile_m and tile_n, or its device no known size, so tiles and waves are left out."
-    ] * (grid is None)
-    if cell["cache"] == "warm" and roof == costs.MEMORY:
-        notes.append(
-            "Its operands stayed in the cache, which is faster than the memory that this limit assumes."
-        )
+    notes = [_NO_TILES] * (grid is None) + [_CACHED] * (cell["cache"] == "warm" and roof == costs.MEMORY)
     marks, best_us = {}, winners(timed, with_baseline=False)["latency_us"].min()
     if best_us < latency_us:
         marks["the winner"] = best_us

@@ -23,6 +23,7 @@ from workbench.fitting.training_data import Readings
 from workbench.formats.document import existing_file
 from workbench.formats.models.config import config_in, is_module
 from workbench.formats.problems import TokenCounts, load_workload
+from workbench.model.columns import PROBLEM
 from workbench.model.errors import InputError, WorkbenchError, check_number, counted
 from workbench.model.problem import Problem
 from workbench.policies.candidate import shape_of, shape_text
@@ -35,30 +36,9 @@ from workbench.sweeps.sweep import ProgressBar, check_search_options, stopping_a
 from workbench.sweeps.target import Target, choose_target
 from workbench.tuning.whole_model.report import NO_KERNEL, NOT_MEASURED, ModelReport
 from workbench.tuning.whole_model.search import Search, Stage
-from workbench.tuning.whole_model.tables import KindTable, Verdict
+from workbench.tuning.whole_model.tables import KindTable, LayerResult
 
-DEFAULT_TOKENS = (
-    1,
-    8,
-    16,
-    32,
-    48,
-    64,
-    96,
-    128,
-    192,
-    256,
-    384,
-    512,
-    640,
-    768,
-    896,
-    1024,
-    1536,
-    2048,
-    3072,
-    4096,
-)
+DEFAULT_TOKENS = (1, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 128), 1536, 2048, 3072, 4096)
 """A table's row serves each M up to its own. The best tile changes with each 128 rows, up to about 1024."""
 REFINE_UNTIL_S = 150
 """With no time budget, refinement stops this long after the start."""
@@ -155,7 +135,7 @@ def tune(
         search.guide(int(top_k))
         search.refine(int(refine), lambda: "out of time" if time.monotonic() > refine_until else None)
         run = search.finish()
-    return _Outcome(search, store, run, target).policy(_name_of(source), calls, too_large, notes)
+    return _SearchResults(search, store, run, target).policy(_name_of(source), calls, too_large, notes)
 
 
 def _passes(calls: Calls) -> list[Counter[Problem]]:
@@ -199,17 +179,21 @@ def _name_of(source: Any) -> str:
     return "the model"
 
 
-class _Outcome:
+class _SearchResults:
     """What a search has left in the store."""
 
     def __init__(self, search: Search, store: Path, run: int | None, target: Target) -> None:
         self._search, self._families = search, target.families
         if run is None and search.stopped:
             raise self._nothing_measured()
+        if not search.runs:
+            raise WorkbenchError(
+                f"no kernel passed on any layer; {store} has the reasons, from an earlier run"
+            )
         every = [Results(store, each) for each in search.runs]
         self._results = every[-1]
         failed = pd.concat([results.failures for results in every], ignore_index=True)
-        self._failures = failed.drop_duplicates(["kernel", "M", "N", "K", "status"])
+        self._failures = failed.drop_duplicates(["kernel", *PROBLEM, "status"])
 
     def policy(self, name: str, calls: Calls, too_large: dict[Problem, str], notes: list[str]) -> TunedPolicy:
         search, readings = self._search, Readings(self._results)
@@ -223,12 +207,12 @@ class _Outcome:
         if not (policies := tuple(table.policy for table in tables.values() if table.policy)):
             raise self._nothing_measured() if search.stopped else self._nothing_passed()
 
-        def verdict(problem: Problem) -> Verdict:
+        def result(problem: Problem) -> LayerResult:
             if problem in too_large:
-                return Verdict(NO_KERNEL, reason=too_large[problem])
-            return tables[search.scope_of(problem)].verdict(problem)
+                return LayerResult(NO_KERNEL, reason=too_large[problem])
+            return tables[search.scope_of(problem)].result(problem)
 
-        df = pd.DataFrame(_row(tokens, problem, verdict(problem)) for tokens, problem in calls)
+        df = pd.DataFrame(_row(tokens, problem, result(problem)) for tokens, problem in calls)
         missing = int((df["status"] == NOT_MEASURED).sum())
         title = f"{name} on {policies[0].scope.where}"
         report = ModelReport(df, title, [*self._notes(df, missing), *notes])
@@ -262,11 +246,11 @@ class _Outcome:
         return WorkbenchError("; ".join(["no kernel passed on any layer", *complaints(rows, True)[:1]]))
 
 
-def _row(tokens: int | None, problem: Problem, verdict: Verdict) -> dict[str, Any]:
+def _row(tokens: int | None, problem: Problem, result: LayerResult) -> dict[str, Any]:
     shape = shape_text(shape_of(problem))
     row = {"tokens": tokens or 0, "layer": problem.name or shape, "shape": shape, "kind": str(problem.spec)}
-    row |= {"calls": problem.weight, "flops": problem.flops, **verdict._asdict()}
+    row |= {"calls": problem.weight, "flops": problem.flops, **result._asdict()}
     totals = {
-        f"{when}_ms": problem.weight * getattr(verdict, f"{when}_us") / 1e3 for when in ("before", "after")
+        f"{when}_ms": problem.weight * getattr(result, f"{when}_us") / 1e3 for when in ("before", "after")
     }
     return row | totals
