@@ -5,7 +5,11 @@ import shutil
 import pytest
 
 import workbench
+from workbench.cli.main import run
 from workbench.families.registry import builtin_family, load_family
+from workbench.families.spaces import expand
+from workbench.model.architecture import architecture
+from workbench.model.columns import BUILD_STATS
 from workbench.model.paths import bundled
 from workbench.sweeps.cell_details import command_for
 
@@ -22,9 +26,14 @@ def copy_with(write):
     )
 
 
-def test_the_copy_is_what_is_compiled(copy_with, db):
-    results = workbench.sweep("8x8x8", ONE_TILE, family=copy_with("#error mine"), db=db, progress=False)
-    assert "#error mine" in results.failures["reason"].item()
+def test_the_copy_is_what_is_compiled_and_with_no_build_the_table_is_still_that_of_builds(
+    copy_with, db, capfd
+):
+    options = "--problems 8x8x8 --max-instances 1 --compile-only"
+    assert run(["sweep", "--family", str(copy_with("#error mine")), "--db", str(db), *options.split()]) == 1
+    out, err = capfd.readouterr()
+    assert "#error mine" in err
+    assert out.splitlines() == [",".join(["kernel", "arch", *BUILD_STATS, "shapes"])]
 
 
 def test_its_results_say_so_and_lead_back_to_it_after_it_has_gone(copy_with, db):
@@ -53,3 +62,23 @@ def test_an_unchanged_copy_is_the_family_itself_and_another_folder_is_refused(tm
     assert (load_family("cpu").name, load_family("./cpu").name) == ("cpu", "hopper")
     with pytest.raises(workbench.InputError, match="holds no source of a built-in family"):
         load_family(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "file", "newer", "arch", "dtype"),
+    [
+        ("cpu", "gemm.c", "offsets", "cpu", "fp32"),
+        ("ck_tile", "operators.hpp", "offsets", "gfx942", "fp16"),
+        ("triton", "gemm.py", "MAX_EXPERTS", "gfx942", "fp16"),
+    ],
+)
+def test_a_copy_from_another_version_is_refused_with_what_to_do(write, name, file, newer, arch, dtype):
+    """Like release 0.1's, it lacks something that today's Python gives it. Launched, it would crash."""
+    family = load_family(
+        write(f"old/{file}", bundled("kernels", name, file).read_text().replace(newer, "x")).parent
+    )
+    arch, spec = architecture(arch), family.spec(workbench.Problem(64, 64, 64, dtype))
+    with pytest.raises(
+        workbench.InputError, match=f"{file} is from another version .*{newer}.*kernels/{name}"
+    ):
+        family.build_inputs(next(config for config, _ in expand(family, None, arch, spec)), arch, spec)

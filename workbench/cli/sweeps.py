@@ -149,6 +149,7 @@ def sweep(
     backward: options.Backward = False,
 ) -> None:
     """Compile, check and time kernels, and print the best for each problem as CSV."""
+    from workbench.model.reading import NO_MODE
     from workbench.results.caveats import was_interpreted
     from workbench.results.labels import job_column, kind_columns
     from workbench.results.output import check_writable, csv_text
@@ -211,18 +212,14 @@ def sweep(
     if csv is not None:
         results.to_csv(csv)
 
-    compiled = builds(results.df)
-    shown = (
-        _WINNER_COLUMNS
-        + (["device"] if results.df["device"].nunique() > 1 else [])
-        + kind_columns(results.df)
-        + job_column(results.df)
-    )
-    table = compiled if len(compiled) else results.best(vendor=False)[shown]
-    if was_interpreted(results.df).any():
-        table = results.df[
-            [*"MNK", "dtype", *kind_columns(results.df), "kernel", "status", "error", "reason"]
-        ]
+    rows, kinds = results.df, kind_columns(results.df)
+    if was_interpreted(rows).any():
+        table = rows[[*"MNK", "dtype", *kinds, "kernel", "status", "error", "reason"]]
+    elif results.runs["mode"].item() == NO_MODE:
+        table = builds(rows)
+    else:
+        devices = ["device"] * (rows["device"].nunique() > 1)
+        table = results.best(vendor=False)[[*_WINNER_COLUMNS, *devices, *kinds, *job_column(rows)]]
     print(csv_text(table), end="")
     print(results, file=sys.stderr)
     print(f"Stored as run {results.run} in {results.path}", file=sys.stderr)

@@ -1,5 +1,7 @@
 """What every kernel family offers. Nothing outside this package names a particular one."""
 
+import ctypes
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,7 @@ from workbench.model.architecture import Architecture, Device
 from workbench.model.config import Config, Knob, KnobValue, SearchSpace
 from workbench.model.constraints import ShapeConstraint
 from workbench.model.datatypes import datatype
+from workbench.model.errors import InputError
 from workbench.model.handles import FoundById
 from workbench.model.problem import Problem
 from workbench.model.reading import METHOD_VERSION, Reading
@@ -92,16 +95,15 @@ class Family(FoundById, ABC):
     kernel's source or to `build_inputs` has the same effect by itself.
     """
     hash_salt = ""
-    """Set where release 0.1 timed the same thing, so that `source_hash` is still the one that it stored."""
+    """Set where release 0.1 hashed it in, so that `has_source` knows the hashes which that release stored."""
 
     def __init__(self, sources: Sources) -> None:
         self.sources = sources
 
     @property
     def source_hash(self) -> str:
-        """A hash of its kernel files, followed by the launch and method versions once either is above 1."""
-        versions = f"-{self.launch_version}.{METHOD_VERSION}"
-        return self.hash_of(self.sources) + versions * (versions != "-1.1")
+        """A hash of its kernel files, followed by the versions of its launch and of the timing method."""
+        return f"{self.hash_of(self.sources)}-{self.launch_version}.{METHOD_VERSION}"
 
     @classmethod
     def hash_of(cls, sources: Sources) -> str:
@@ -110,6 +112,20 @@ class Family(FoundById, ABC):
     def has_source(self, source_hash: str) -> bool:
         """Whether a stored `source_hash` is of these kernel files, however they were launched and timed."""
         return without_versions(source_hash) == self.hash_of(self.sources)
+
+    def check_arguments(self, file: str, structure: type[ctypes.Structure]) -> None:
+        """Refuses a source that lacks a field of the structure that the launch passes it."""
+        words = set(re.findall(r"\w+", self.sources.text(file)))
+        if absent := [field[0] for field in structure._fields_ if field[0] not in words]:
+            raise self.another_version(file, f"its arguments lack {', '.join(absent)}")
+
+    def another_version(self, file: str, cause: object) -> InputError:
+        """The error for a file of a changed copy that this version's Python cannot build or launch."""
+        return InputError(
+            f"{file} is from another version of the workbench ({cause}). A folder replaces only the kernels' "
+            f"source, so make your change in a new copy of kernels/{self.name}; or sweep the folder with the "
+            "version that it came from, and compare the two stores"
+        )
 
     def build_inputs(self, config: Config, arch: Architecture, spec: GemmSpec) -> Sequence[str]:
         """What `build` gives the compiler for a legal config: the generated source and the options.

@@ -97,6 +97,7 @@ class CpuFamily(Family):
         return cc.version()
 
     def build_inputs(self, config: Config, arch: Architecture, spec: GemmSpec) -> list[str]:
+        self.check_arguments("gemm.c", CpuArguments)
         macros: dict[str, object] = {
             knob.upper(): int(config[knob]) for knob in sorted(config) if knob != "pipeline"
         }

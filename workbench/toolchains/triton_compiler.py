@@ -31,6 +31,12 @@ TENSOR_MAP_BYTES = 128
 POINTER_BYTES = 8
 
 _INTERFACE = "launch.json"
+_BINDER = "dynamic_func"
+"""Triton's name for the function that it generates to bind a launch's arguments."""
+
+
+class LaunchArgumentsError(TypeError):
+    """A launch has too few or too many arguments for its kernel, or gives one twice."""
 
 
 @dataclass(frozen=True)
@@ -227,7 +233,12 @@ def compiling_launches(arch: Architecture, to_run: bool) -> Iterator[dict[Path, 
         compile_and_launch, compile_source = jit.JITFunction.run, triton.compiler.compile
 
         def only_compile(function: Any, *arguments: Any, **options: Any) -> Any:
-            return compile_and_launch(function, *arguments, **options | {"warmup": True})
+            try:
+                return compile_and_launch(function, *arguments, **options | {"warmup": True})
+            except TypeError as error:
+                if not str(error).startswith(_BINDER):
+                    raise
+                raise LaunchArgumentsError(str(error).replace(_BINDER, function.__name__)) from None
 
         def compile_once(source: Any, target: Any, options: Mapping[str, Any]) -> Any:
             compile_it = partial(compile_source, source, target=target, options=options)

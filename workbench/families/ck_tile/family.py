@@ -9,7 +9,7 @@ from string import Template
 from workbench.families.base import Artifact, Family, Launch, UnsupportedError
 from workbench.families.ck_tile import rules, tiling
 from workbench.families.ck_tile.generations import Generation, read_generation
-from workbench.families.ck_tile.launch import load_library
+from workbench.families.ck_tile.launch import CkArguments, load_library
 from workbench.families.ck_tile.rules import EPILOGUES, PIPELINES, SCHEDULERS, warp_shapes
 from workbench.families.ck_tile.tiling import Tiling, shape_values
 from workbench.families.ck_tile.toolchain import CkToolchain, find_headers
@@ -89,9 +89,8 @@ class CkTileFamily(Family):
         )
 
     def kernel_name(self, config: Config, spec: GemmSpec) -> str:
-        return tiling.tile_engine_name(
-            "gemm_universal", spec.dtype, spec.layout, config
-        ) + tiling.name_suffix(config)
+        name = tiling.tile_engine_name("gemm_universal", spec.dtype, spec.layout, config)
+        return name + tiling.name_suffix(config)
 
     def reject_spec(self, arch: Architecture, spec: GemmSpec) -> str | None:
         if spec.grouped and spec.layout[0] != "r":
@@ -114,6 +113,7 @@ class CkTileFamily(Family):
 
     def instance_source(self, config: Config, arch: Architecture, spec: GemmSpec) -> str:
         """The source for any generation of headers. Knobs that are text enter only through fixed tables."""
+        self.check_arguments("operators.hpp", CkArguments)
         switches = {operand: operand in spec.d_operands for operand in D_OPERANDS} | {
             "double_lds": config["pipeline"] == "compv4",
             "cshuffle": config["epilogue"] == "cshuffle",

@@ -16,7 +16,6 @@ from workbench.model.architecture import Architecture
 from workbench.model.config import Config, Knob, KnobValue
 from workbench.model.constraints import ShapeConstraint
 from workbench.model.datatypes import WEIGHT_ONLY, datatype
-from workbench.model.errors import InputError
 from workbench.model.paths import bundled
 from workbench.model.problem import Problem
 from workbench.model.spec import FEATURES, LAYOUTS, GemmSpec
@@ -155,7 +154,7 @@ class HopperFamily(Family):
                 half_type=_PTX_TYPES["bf16" if geometry.fp32_output else spec.out_dtype],
             )
         except jinja2.UndefinedError as error:
-            raise InputError(f"instance.cu.j2 is from another version of the workbench: {error}") from None
+            raise self.another_version("instance.cu.j2", error) from None
 
     def build_inputs(self, config: Config, arch: Architecture, spec: GemmSpec) -> list[str]:
         return [self.instance_source(config, spec), *_OPTIONS]

@@ -138,7 +138,11 @@ class TritonFamily(Family):
     def build_inputs(self, config: Config, arch: Architecture, spec: GemmSpec) -> list[str]:
         instance = Instance(config, arch, spec)
         compiled_for = [instance.types(), sorted(instance.aligned()), instance.options(), arch.wave_size]
-        return [instance.source(self.sources), json.dumps(compiled_for, sort_keys=True)]
+        try:
+            source = instance.source(self.sources)
+        except LookupError as error:
+            raise self.another_version("gemm.py", error) from None
+        return [source, json.dumps(compiled_for, sort_keys=True)]
 
     def build(self, config: Config, arch: Architecture, spec: GemmSpec) -> Artifact:
         source, compiled_for = self.build_inputs(config, arch, spec)

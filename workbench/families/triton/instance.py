@@ -19,7 +19,7 @@ from workbench.model.architecture import Architecture
 from workbench.model.config import Config
 from workbench.model.problem import Problem
 from workbench.model.spec import GemmSpec
-from workbench.toolchains.cache import CompileError, Sources
+from workbench.toolchains.cache import Sources
 from workbench.toolchains.gpu_driver import DeviceTensor
 
 ENTRY = "gemm"
@@ -44,7 +44,10 @@ class Instance:
         self._contiguous = contiguous_dims(spec.layout)
 
     def source(self, sources: Sources) -> str:
-        """The kernel as a single file, with its imports of sibling files inlined and its constants set."""
+        """The kernel as a single file, with its imports of sibling files inlined and its constants set.
+
+        Raises a LookupError if the source lacks one of the constants.
+        """
         template = re.sub(
             r"^from (\w+) import .*\n",
             lambda line: (
@@ -57,7 +60,7 @@ class Instance:
             line = f"{name} = tl.constexpr({value!r})"
             template, found = re.subn(rf"^{name} = tl\.constexpr\(.*", line, template, flags=re.MULTILINE)
             if found != 1:
-                raise CompileError(f"the kernel's source has to set {name} once, at the start of a line")
+                raise LookupError(f"it has to set {name} once, at the start of a line")
         return f"{template}\n\n# Compiled for {self.arch.name} with {self.options()}\n"
 
     def options(self) -> dict[str, Any]:

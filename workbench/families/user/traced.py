@@ -130,7 +130,7 @@ class PrecompiledFamily(TracedFamily):
         """Host code may need real data or a real GPU, so any fault but the compiler's is left to the run."""
         from triton.compiler import CompilationError
 
-        if isinstance(error, CompilationError):
+        if isinstance(error, CompilationError | triton_compiler.LaunchArgumentsError):
             super()._failed(error)
 
 
@@ -148,11 +148,9 @@ class InterpretedFamily(_WithoutGpu):
         def launch() -> None:
             with pretending_a_gpu(architecture(USUAL_CARD), "cpu"):
                 snapshot = self.accepting(operands.problem, artifact.config, artifact.folder)
-                tuners = autotuners(triton_objects(snapshot.module, snapshot.holds))
-                for tuner in (
-                    () if self.description.autotuned else tuners
-                ):  # There is nothing to time them by.
-                    tuner.configs = tuner.configs[:1]
+                if not self.description.autotuned:  # With no times to choose by, each takes its first config.
+                    for tuner in autotuners(triton_objects(snapshot.module, snapshot.holds)):
+                        tuner.configs = tuner.configs[:1]
                 UserFamily.bind(self, artifact, operands)()
 
         return launch
