@@ -29,8 +29,8 @@ ALIASES = {
     "stages": "num_stages",
 }
 
-# Triton compiles each config a few times, one after another, so the space is small. It is centred on the
-# tiles that win most often in vLLM's own files for Hopper. The columns are in the order of ALIASES.
+# vLLM's own tuner tries 1,920 configs. These are the few that are near the tiles that win most often in its
+# files for Hopper. The columns are in the order of ALIASES.
 SPACE = [
     dict(zip(ALIASES.values(), values, strict=True))
     for values in [
