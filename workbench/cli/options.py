@@ -89,11 +89,12 @@ def run_named(text: str | None) -> Any:
 
 
 def say_which(source: str, loaded: Any) -> None:
-    """Says which of the bundled policies the name `bundled` led to, and if it is of earlier kernels."""
+    """Says which of the bundled policies the name `bundled` led to, and if any is of earlier kernels."""
     from workbench.policies.fitted import outdated_notes
 
-    if source == "bundled":
-        print(f"{loaded.name} covers {loaded.scope}", *outdated_notes(loaded), sep="\n", file=sys.stderr)
+    which = [f"{loaded.name} covers {loaded.scope}"] if source == "bundled" else []
+    for line in (*which, *outdated_notes(loaded)):
+        print(line, file=sys.stderr)
 
 
 @contextmanager

@@ -126,7 +126,7 @@ def load_policy(
         arch: The architecture that a rule picks for. A fitted policy warns if it is not its own.
         dtype: The datatype that a rule picks for, where a problem names none.
     """
-    policy = read_unbound(source, arch=arch, dtype=dtype)
+    policy = read_unbound(source, arch=arch, dtype=dtype, families=[family])
     if parts := fitted_in(policy):
         if arch is not None and canonical_name(arch) != (scope := parts[0].scope).arch:
             warn(f"{policy.name} was fitted on {scope.where}, not on {arch}: it may pick badly there")
@@ -152,8 +152,11 @@ def _public(policy: Any) -> Any:
 
 
 def policy_for(source: PolicySource, problems: Sequence[Problem], **options: Any) -> PublicPolicy:
-    """As `load_policy`, but "bundled" follows the first problem's datatype and layout."""
+    """As `load_policy`, but "bundled" follows the first problem's datatype, layout and grouping."""
     if source == BUNDLED and problems:
-        dtype, layout = options.get("dtype") or problems[0].dtype, problems[0].layout
-        source = read_unbound(BUNDLED, arch=options.get("arch"), dtype=dtype, layout=layout)
+        first, family = problems[0], options.get("family")
+        kind = {"dtype": options.get("dtype") or first.dtype, "layout": first.layout}
+        source = read_unbound(
+            BUNDLED, arch=options.get("arch"), grouped=first.experts > 1, families=[family], **kind
+        )
     return load_policy(source, **options)

@@ -4,12 +4,13 @@ import json
 import os
 import re
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from workbench.families.registry import FAMILY_NAMES
 from workbench.families.user.loading import import_file
 from workbench.model.architecture import canonical_name
 from workbench.model.errors import InputError, one_line, unknown
@@ -41,7 +42,10 @@ BUNDLED = "bundled"
 
 
 def read_unbound(source: PolicySource | Sequence[PolicySource], **wanted: Any) -> Policy:
-    """Reads a policy, leaving a rule for the caller to bind. `Scope.filters` in `wanted` choose "bundled"."""
+    """Reads a policy, leaving a rule for the caller to bind.
+
+    For "bundled", `wanted` says which: it has any of `Scope.filters`, and `families`.
+    """
     if isinstance(source, str) and source.partition(":")[0] == BUNDLED:
         return _bundled(source, wanted)
     if isinstance(source, list | tuple):
@@ -88,11 +92,20 @@ def bundled_policies() -> tuple[FittedPolicy, ...]:
     return tuple(policy for each in read for policy in fitted_in(each))
 
 
-def bundled_policy(spec: GemmSpec, arch: str | None, device: str) -> FittedPolicy | None:
-    """The bundled policy for a kind of GEMM, which may borrow: the card's own, or else another of `arch`."""
+def bundled_policy(
+    spec: GemmSpec, arch: str | None, device: str, families: Collection[str] = ()
+) -> FittedPolicy | None:
+    """The bundled policy for a kind of GEMM, which may borrow: the card's own, or else another of `arch`.
+
+    Among those for one kind, a policy of one of `families` comes first, and the default family wins a tie.
+    """
+
+    def remoteness(policy: FittedPolicy) -> tuple[int, ...]:
+        card, family = policy.name.partition("-")[0], policy.sources[0].family  # A name is like h200-fp8.
+        return family not in families, card not in device.lower(), FAMILY_NAMES.index(family)
+
     suited = [policy for policy in bundled_policies() if arch in (None, policy.scope.arch)]
-    # A policy's name starts with its card, as in h200-fp8.
-    return nearest_for(sorted(suited, key=lambda p: p.name.partition("-")[0] not in device.lower()), spec)
+    return nearest_for(sorted(suited, key=remoteness), spec)
 
 
 def _bundled(name: str, wanted: Mapping[str, Any]) -> Policy:
@@ -108,13 +121,14 @@ def _bundled(name: str, wanted: Mapping[str, Any]) -> Policy:
     operands = wanted.get("d_operands")
     if isinstance(operands, str):
         operands = tuple(filter(None, operands.split("+")))
-    spec = replace(plain, d_operands=operands or ()).spec
-    if policy := bundled_policy(spec, arch and canonical_name(arch), device or ""):
+    spec = replace(plain, d_operands=operands or (), experts=2 if wanted.get("grouped") else 1).spec
+    families = wanted.get("families", ())
+    if policy := bundled_policy(spec, arch and canonical_name(arch), device or "", families):
         # The policy as it was fitted has its scores, and it still lends its ranking to the problems.
         fitted = named[f"{BUNDLED}:{policy.name}"]
         only_operands = replace(fitted.scope.spec, epilogue=spec.epilogue) == spec
         return fitted if operands is None and only_operands else policy
-    what = ", ".join([str(plain.dtype), plain.layout, *(operands or ())])
+    what = ", ".join([str(plain.dtype), plain.layout, *(operands or ()), *["grouped"] * spec.grouped])
     offered = "; ".join(f"{key} ({policy.scope.what})" for key, policy in named.items())
     where = f"the architecture {arch!r}" if arch else "any GPU"
     raise InputError(f"no bundled policy covers {what} on {where}; give one by name: {offered}")

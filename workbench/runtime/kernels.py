@@ -24,7 +24,7 @@ from workbench.model.problem import Problem
 from workbench.model.reading import MODES
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import CHECKED, VENDOR, Candidate, shape_of
-from workbench.policies.fitted import FittedPolicy
+from workbench.policies.fitted import FittedPolicy, outdated_notes
 from workbench.policies.kernel_files import cached_family, caveats
 from workbench.policies.loading import BUNDLED, PolicySource, bundled_policy, read_unbound
 from workbench.policies.policy import Policy, Scope, picked_kernels, warn
@@ -135,6 +135,8 @@ def policy_on(source: Any, family: FamilySource | None, spec: GemmSpec, where: A
             warn_once(f"{policy.name} covers {kinds_text(policy)}, not {scope.what}, so PyTorch does that")
         elif foreign := own.scope.foreign(scope):
             warn_once(f"{policy.name} {foreign}")
+        for note in outdated_notes(own) if own else ():
+            warn_once(note)
         return own
     elif isinstance(policy, RulePolicy):
         families = policy.catalogue.families

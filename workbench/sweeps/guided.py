@@ -11,7 +11,7 @@ from workbench.model.errors import InputError
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE
 from workbench.policies.candidate import Candidate, shape_of
-from workbench.policies.fitted import FittedPolicy
+from workbench.policies.fitted import FittedPolicy, outdated_notes
 from workbench.policies.kernel_files import rejections
 from workbench.policies.loading import PolicySource, read_unbound
 from workbench.policies.policy import Scope, warn
@@ -29,7 +29,8 @@ def guide(plan: Plan, top_k: int, source: PolicySource | None, store: Path, mode
         kinds = "; ".join(sorted(scope.what for scope in scopes))
         raise InputError(f"a guided sweep takes one kind of problem, and these are a mixture: {kinds}")
     scope, families = scopes.pop(), [family for family in plan.families if family.name != BASELINE]
-    policy = _fitted_here(plan, scope, store) if source is None else read_unbound(source, **scope.filters)
+    wanted = {**scope.filters, "families": [family.name for family in families]}
+    policy = _fitted_here(plan, scope, store) if source is None else read_unbound(source, **wanted)
     if parts := fitted_in(policy):
         policy = policy_for_kind(policy, scope.spec) or parts[0]
     if not isinstance(policy, FittedPolicy) or not isinstance(policy.selector, ModelSelector):
@@ -63,7 +64,7 @@ def guide(plan: Plan, top_k: int, source: PolicySource | None, store: Path, mode
     held_out = policy.validation.by_top_k.get(top_k)
     note = f"Guided: only each shape's {top_k} kernels of least predicted cost."
     note += f" Their held-out efficiency was {held_out}." if held_out else ""
-    return replace(plan, warnings=(*plan.warnings, note), chosen=chosen)
+    return replace(plan, warnings=(*plan.warnings, note, *outdated_notes(policy)), chosen=chosen)
 
 
 def _fitted_here(plan: Plan, scope: Scope, store: Path) -> FittedPolicy:

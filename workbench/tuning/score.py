@@ -106,10 +106,12 @@ def _bundled(filters: Mapping[str, Any], stored: Callable[[], Readings] | None) 
     scopes = stored().scopes(**filters) if stored else []
     devices = {scope.device for scope in scopes}
     wanted = {**filters, "device": devices.pop()} if len(devices) == 1 else filters
+    families = list(stored().source_hashes()) if stored else []
+    wanted = {**wanted, "families": families}
     usual = [read_unbound(BUNDLED, **{**wanted, "dtype": dtype}) for dtype in filters.get("dtype", [None])]
     if any(covers(policy, scope) for policy in usual for scope in scopes):
         return usual
-    fitting = (bundled_policy(scope.spec, scope.arch, scope.device) for scope in scopes)
+    fitting = (bundled_policy(scope.spec, scope.arch, scope.device, families) for scope in scopes)
     return list(dict.fromkeys(filter(None, fitting))) or usual
 
 

@@ -7,13 +7,13 @@ from typing import Any
 from workbench.fitting.public import PublicFittedPolicy, PublicPolicy, load_policy
 from workbench.formats.document import existing_file
 from workbench.model.errors import InputError, StoreError, WorkbenchError
-from workbench.model.paths import bundled
 from workbench.model.reading import BASELINE
-from workbench.policies.loading import BUNDLED
+from workbench.policies.loading import BUNDLED, read_unbound
 from workbench.policies.policy import collecting_warnings
 from workbench.policies.policy_set import fitted_in, kinds_text
 from workbench.policies.rules.tile_rules import profile_files
 from workbench.results.output import write_files
+from workbench.results.recordings import menu_labels
 from workbench.tuning.scores import Scores
 from workbench.widgets.state.basics import Call, Option, Stamp, Variable, stamp
 from workbench.widgets.state.sources import Part
@@ -106,8 +106,7 @@ class Policies:
         if not (source := source.strip()):
             raise InputError("give a policy's path or name")
         if source == BUNDLED:
-            wanted = {"dtype": part.spec.dtype, "arch": part.setting["arch"]} if part else {}
-            source = f"{BUNDLED}:{load_policy(source, **wanted).name}"
+            source = f"{BUNDLED}:{read_unbound(source, **(_wanted(part) if part else {})).name}"
         elif Path(source.partition(":")[0]).expanduser().exists():
             source = str(Path(source).expanduser().absolute())
         load_policy(source)
@@ -137,10 +136,15 @@ class Policies:
         return entry
 
 
+def _wanted(part: Part) -> dict[str, Any]:
+    """What chooses the bundled policy for these results."""
+    kind = {"dtype": part.spec.dtype, "layout": part.spec.layout, "grouped": part.spec.grouped}
+    return part.setting | kind | {"families": set(part.results.df["family"])}
+
+
 def built_in_policies() -> list[Option]:
     """What the Open menu offers. No policy is read for it."""
-    names = sorted(path.stem for path in bundled("data", "policies").glob("*.json"))
-    options = [Option(name, f"{BUNDLED}:{name}", "Bundled policies") for name in names]
+    options = [Option(label, name, "Bundled policies") for name, label in menu_labels(f"{BUNDLED}:").items()]
     return options + [Option(name, name, "Tile rules") for name in profile_files()]
 
 

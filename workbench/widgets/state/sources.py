@@ -21,7 +21,7 @@ from workbench.results.contents import RunContents, read_contents
 from workbench.results.database import json_field, reading
 from workbench.results.frames import read_runs
 from workbench.results.grouping import groups
-from workbench.results.recordings import PREFIX, recordings
+from workbench.results.recordings import PREFIX, menu_labels
 from workbench.results.results import Results, store_path
 from workbench.results.winners import winners
 from workbench.widgets.state.basics import Call, Option, Variable, in_panel_words
@@ -67,7 +67,7 @@ class Source:
 
 def recorded_sources() -> list[Source]:
     """They are listed without being unpacked."""
-    return [Source(name, name, f"Recorded: {name.removeprefix(PREFIX)}") for name in recordings()]
+    return [Source(name, name, f"Recorded: {label}") for name, label in menu_labels(PREFIX).items()]
 
 
 def stored_sources(store: Path, known: Iterable[Source] = ()) -> list[Source]:
