@@ -1,9 +1,10 @@
 """The figures that the benchmark notebooks report, and the rows and recordings that they keep in `data/`."""
 
+import json
 import lzma
 import os
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,9 @@ _TIMES = ["latency_us_x", "latency_us_y"]
 
 _SERIES = ["device", "dtype", "layout", "mode", "pick"]
 _COLUMNS = [*_SERIES, "M", "N", "K", "kernel", "latency_us", "baseline", "baseline_us"]
+
+_BY_RUN = ("readings", "labels", "reused")
+_LISTED = "(SELECT value FROM json_each(?))"
 
 
 def quantised_speedups(results: Results) -> pd.DataFrame:
@@ -116,22 +120,24 @@ def record(results: Results, path: str | os.PathLike[str], pick: str = "best") -
     return rows
 
 
-def keep_recording(results: Results, path: str | os.PathLike[str]) -> None:
-    """Compresses one fresh run, labelled as recorded, to come with the workbench as NAME.db.xz."""
-    (run,) = results.runs.index
+def keep_recording(results: Results, path: str | os.PathLike[str], families: Sequence[str] = ()) -> None:
+    """Compresses the results' runs, labelled as recorded, to come with the workbench as NAME.db.xz.
+
+    With `families`, any other family's readings are left out. The runs must have resumed from no others.
+    """
+    runs = json.dumps(results.runs.index.tolist())
+    others = json.dumps(sorted({*results.df["family"]} - {*families}) if families else [])
     with closing(sqlite3.connect(results.path)) as source, closing(sqlite3.connect(":memory:")) as copy:
         source.backup(copy)
         triggers = copy.execute("SELECT name, sql FROM sqlite_master WHERE type = 'trigger'").fetchall()
         with copy:
             for name, _ in triggers:  # They keep the readings append-only.
                 copy.execute(f"DROP TRIGGER {name}")
-            for table, column in (
-                ("readings", "run_id"),
-                ("labels", "run_id"),
-                ("reused", "run_id"),
-                ("runs", "id"),
-            ):
-                copy.execute(f"DELETE FROM {table} WHERE {column} != ?", [int(run)])
+            for table, column in (*((table, "run_id") for table in _BY_RUN), ("runs", "id")):
+                copy.execute(f"DELETE FROM {table} WHERE {column} NOT IN {_LISTED}", [runs])
+            left_out = f"FROM kernels WHERE family IN {_LISTED}"
+            copy.execute(f"DELETE FROM readings WHERE kernel_id IN (SELECT id {left_out})", [others])
+            copy.execute(f"DELETE {left_out}", [others])
             for _, sql in triggers:
                 copy.execute(sql)
             copy.execute("UPDATE runs SET origin = 'recorded' WHERE origin = 'measured'")

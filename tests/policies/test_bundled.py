@@ -1,5 +1,6 @@
 """The recordings and the policies that come with the workbench."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -7,11 +8,13 @@ from types import SimpleNamespace
 import bench_figures
 import pandas as pd
 import pytest
+import renew
 
 import workbench
 from workbench.cli.main import run
 from workbench.families.registry import builtin_family, missing_toolchain
 from workbench.fitting.learner import Learner, folds
+from workbench.fitting.public import policy_for
 from workbench.fitting.training_data import Readings, gather
 from workbench.model import columns
 from workbench.model.architecture import architecture
@@ -25,6 +28,11 @@ from workbench.policies.policy import PolicyWarning
 from workbench.results.database import reading
 from workbench.results.frames import read_runs
 from workbench.results.recordings import recording, recordings
+from workbench.sweeps.guided import guide
+from workbench.sweeps.plan import plan_sweep
+from workbench.sweeps.target import choose_target
+from workbench.widgets.state.policies import built_in_policies
+from workbench.widgets.state.sources import recorded_sources
 
 DENSE, LAYERS = "recorded:h100-dense", "recorded:h100-layers"
 NAMES = [policy.name for policy in bundled_policies()]
@@ -45,7 +53,7 @@ def gpus(monkeypatch):
 
 
 def test_recordings_are_small_and_labelled():
-    assert 0 < sum(path.stat().st_size for path in recordings().values()) < 10_000_000
+    assert 0 < sum(path.stat().st_size for path in bundled("data").rglob("*.*")) < 15_000_000
     for name in recordings():
         with reading(recording(name)) as sql:
             assert set(read_runs(sql)["origin"]) == {"recorded"}
@@ -61,22 +69,25 @@ def test_a_recording_cannot_be_written_to():
         workbench.open_results("recorded:h900")
 
 
-@pytest.mark.parametrize("name", [name for name in recordings() if not name.endswith(("layers", "repeat"))])
+@pytest.mark.parametrize("name", [name for name in recordings() if renew.parsed(name)[1].pick])
 def test_the_published_rows_are_the_recordings(name, tmp_path):
     results = workbench.open_results(name)
-    bench_figures.record(results, tmp_path / "rows.csv", "triton" if name.endswith("triton") else "best")
+    bench_figures.record(results, tmp_path / "rows.csv", renew.parsed(name)[1].pick)
     published = pd.read_csv(bundled("data", "benchmarks", "vs_vendor.csv"))
     assert len(pd.read_csv(tmp_path / "rows.csv").merge(published)) == len(
         results.df.groupby(columns.PROBLEM)
     )
 
 
-def test_the_unseen_suite_shares_no_layer_with_the_others():
+def test_the_unseen_suite_shares_no_layer_with_the_others_or_with_a_bundled_policy():
     groups = {
         suite: {(p.N, p.K) for p in workbench.load_problems(suite)} for suite in ("unseen", "dense", "layers")
     }
     assert not groups["unseen"] & (groups["dense"] | groups["layers"])
     assert len(groups["layers"]) >= 30
+    fitted = {shape[1:] for policy in bundled_policies() for shape in policy.shapes}
+    assert fitted >= groups["layers"]
+    assert not fitted & groups["unseen"]
 
 
 @pytest.mark.parametrize("card", ["h100", "h200"])
@@ -164,11 +175,66 @@ def test_matmul_builds_a_bundled_policys_pick_from_todays_kernels(name, monkeypa
 
 
 def test_the_bundled_policies_pick_what_they_picked_when_released():
-    """Write the table again only together with the policies."""
+    """`scripts/renew.py` writes a policy's rows together with the policy."""
     table = pd.read_csv(Path(__file__).with_name("bundled_picks.csv"))
-    assert table["policy"].unique().tolist() == NAMES
+    assert set(table["policy"]) == set(NAMES)
     for row in table.itertuples():
-        assert workbench.load_policy(f"bundled:{row.policy}").pick(row.M, row.N, row.K).kernel == row.kernel
+        problem = workbench.Problem(row.M, row.N, row.K, experts=row.experts)
+        assert workbench.load_policy(f"bundled:{row.policy}").pick(problem).kernel == row.kernel
+
+
+def test_the_index_has_the_source_of_each_recording_and_policy():
+    found = {f"bundled:{p.name}": {s.family: s.source_hash for s in p.sources} for p in bundled_policies()}
+    query = "SELECT family, source_hash FROM kernels WHERE family != 'vendor'"
+    for name in recordings():
+        with reading(recording(name)) as sql:
+            found[name] = dict(sql.execute(query))
+    assert json.loads(bundled("data", "kernel_sources.json").read_text()) == found
+
+
+def test_the_menus_say_what_is_of_earlier_kernels(monkeypatch):
+    old = workbench.load_policy("bundled:h100-bf16").sources[0].source_hash
+    monkeypatch.setattr(type(builtin_family("hopper")), "has_source", lambda _, used: used == old)
+    policies = {option.value: option.label for option in built_in_policies()}
+    assert policies["bundled:h100-bf16"] == "h100-bf16"
+    assert policies["bundled:h100-fp8-block"] == "h100-fp8-block (earlier kernels)"
+    labels = {source.key: source.label for source in recorded_sources()}
+    assert labels[DENSE] == "Recorded: h100-dense"
+    assert labels["recorded:h100-triton"] == "Recorded: h100-triton (earlier kernels)"
+
+
+def test_a_guided_sweep_a_pick_and_matmul_say_that_a_policy_is_of_earlier_kernels(capsys, monkeypatch):
+    note, name = "h100-bf16 was fitted to earlier kernels of hopper", "bundled:h100-bf16"
+    assert run(["pick", name, "16x4096x4096"]) == 0
+    assert note in capsys.readouterr().err
+    problem = workbench.Problem(16, 4096, 4096, "bf16")
+    plan = plan_sweep([problem], None, choose_target("hopper", "sm_90", compile_only=True))
+    assert any(note in warning for warning in guide(plan, 1, name, Path(), "burst").warnings)
+
+    pytest.importorskip("torch", reason="torch is not installed")
+    from workbench.runtime import kernels
+
+    card = SimpleNamespace(name="NVIDIA H100 80GB HBM3", cu_count=132)
+    monkeypatch.setattr(kernels, "describe", lambda where: (card, architecture("sm_90")))
+    monkeypatch.setattr(kernels, "warn_once", (warned := []).append)
+    kernels.policy_on(None, None, problem.spec, object())
+    assert [note in warning for warning in warned] == [True]
+
+
+def test_bundled_follows_the_family_and_the_grouping(monkeypatch):
+    """With made-up policies, for the kinds that only some cards have."""
+    triton, dense = (workbench.load_policy(f"bundled:h100-{name}") for name in ("fp8-block", "bf16"))
+    hopper = replace(triton, name="h100-fp8-block-z", sources=dense.sources)
+    experts = workbench.Problem(64, 512, 512, "bf16", experts=8)
+    grouped = replace(dense, name="h100-moe", scope=replace(dense.scope, spec=experts.spec))
+    monkeypatch.setattr(loading, "bundled_policies", lambda: (dense, triton, hopper, grouped))
+    assert workbench.load_policy("bundled", dtype="fp8_block").name == hopper.name
+    assert workbench.load_policy("bundled", dtype="fp8_block", family="triton").name == triton.name
+    scores = workbench.score_policies("bundled", "recorded:h100-fp8-block")
+    assert scores.summary["policy"].tolist() == [triton.name]
+    assert policy_for("bundled", [experts]).name == grouped.name
+    with pytest.raises(workbench.InputError, match="covers fp8_block, rcr, grouped"):
+        policy_for("bundled", [experts], dtype="fp8_block")
 
 
 def test_a_policy_says_if_it_was_fitted_to_earlier_kernels():
