@@ -82,11 +82,7 @@ def test_an_autotuned_kernel_compiles_for_a_card_that_is_not_here(kernel_file, d
     [
         ("tl.trans(y)", "tl.trans(z)", "theirs.py:15: CompilationError: NameError"),
         ("a.shape, len(b)", "a.shape, 1 / 0", "theirs.py:21: ZeroDivisionError"),
-        (
-            "c, M, N, K)\n",
-            "c, M, N)\n",
-            "theirs.py:22: LaunchArgumentsError: kernel() missing 1 ",
-        ),
+        ("constexpr):", "constexpr, more):", "theirs.py:22: LaunchArgumentsError: kernel() missing 1 "),
     ],
 )
 def test_an_error_names_the_users_file_and_line(kernel_file, db, old, new, said):
