@@ -78,6 +78,18 @@ def test_a_run_that_was_still_going_is_completed_later(db, tmp_path):
     assert merged.runs["outcome"].item() == "complete"
 
 
+def test_a_run_that_went_on_to_refine_brings_its_new_cells_and_what_it_resumed_from(db, tmp_path):
+    sweep(source := tmp_path / "going.db", THERE, [row(9), row(12)])
+    run = sweep(source, THERE, [row(10)], reused=[1], end=False)
+    import_results(source, db)
+    with closing(Store(source)) as store:
+        store.extend_run(run, 3, reused=[2])
+    for _ in range(2):
+        import_results(source, db)
+    merged = open_results(db, run=run)
+    assert (merged.df["kernel"].tolist(), merged.runs["cells"].item()) == (["own_9", "own_10", "own_12"], 3)
+
+
 def test_a_sweep_resumes_from_merged_measurements(db, other):
     import_results(other, db)
     with closing(Store(db)) as store:

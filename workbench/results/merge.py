@@ -27,6 +27,10 @@ _JSON_COLUMNS = [
     ("readings", "samples_us", "array"),
 ]
 _RUN = "uid, started, origin, mode, seed, cells, details, outcome, elapsed_s"
+_CATCH_UP = """UPDATE runs SET cells = max(cells, ?), outcome = ?, elapsed_s = ?
+    WHERE id = ? AND outcome = 'unfinished'"""
+_RESUMED = """SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id
+    WHERE u.run_id = ?"""
 
 
 @contextmanager
@@ -51,7 +55,7 @@ def snapshot(path: Path) -> Iterator[sqlite3.Connection]:
 
 def merge(sql: sqlite3.Connection, source: sqlite3.Connection) -> tuple[int, int]:
     """Returns how many readings were new, and how many were there already."""
-    ids, runs, new_runs = Ids(sql), {}, set()
+    ids, runs = Ids(sql), {}
     devices, problems, kernels = (
         {
             old: ids.of(table, names, row)
@@ -60,11 +64,10 @@ def merge(sql: sqlite3.Connection, source: sqlite3.Connection) -> tuple[int, int
         for table, names in _SHARED.items()
     )
     for old, *run in source.execute(f"SELECT id, {_RUN} FROM runs ORDER BY id"):
-        if sql.execute(f"INSERT OR IGNORE INTO runs ({_RUN}) VALUES (?{', ?' * 8})", run).rowcount:
-            new_runs.add(old)
-        (runs[old],) = sql.execute("SELECT id FROM runs WHERE uid = ?", run[:1]).fetchone()
-        ended = "UPDATE runs SET outcome = ?, elapsed_s = ? WHERE id = ? AND outcome = 'unfinished'"
-        sql.execute(ended, (*run[-2:], runs[old]))
+        sql.execute(f"INSERT OR IGNORE INTO runs ({_RUN}) VALUES (?{', ?' * 8})", run)
+        uid, *_, cells, _, outcome, elapsed_s = run
+        (runs[old],) = sql.execute("SELECT id FROM runs WHERE uid = ?", [uid]).fetchone()
+        sql.execute(_CATCH_UP, (cells, outcome, elapsed_s, runs[old]))
     for run_id, problem, *label in source.execute("SELECT * FROM labels"):
         sql.execute(
             "INSERT OR IGNORE INTO labels VALUES (?, ?, ?, ?)", (runs[run_id], problems[problem], *label)
@@ -83,8 +86,7 @@ def merge(sql: sqlite3.Connection, source: sqlite3.Connection) -> tuple[int, int
         ).lastrowid
         added += 1
 
-    resumed = """SELECT r.id FROM reused u CROSS JOIN readings r ON r.id BETWEEN first_id AND last_id
-        WHERE u.run_id = ?"""
-    for old in sorted(new_runs):
-        insert_reused(sql, runs[old], (readings[row[0]] for row in source.execute(resumed, (old,))))
+    for old, new in runs.items():  # Each round of refinement can resume from more readings.
+        theirs = {readings[reading] for (reading,) in source.execute(_RESUMED, [old])}
+        insert_reused(sql, new, theirs.difference(reading for (reading,) in sql.execute(_RESUMED, [new])))
     return added, len(readings) - added
