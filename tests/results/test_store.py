@@ -88,6 +88,12 @@ def test_devices_are_never_mixed(stored):
     assert workbench.plots.speedups(results, device="H200").data[0].y == (3,)
 
 
+def test_a_partition_of_a_card_gets_a_summary_of_its_own(stored):
+    stored(row("vendor", 10), row("own", 5, tile_m=1))
+    summary = repr(stored(row("vendor", 80), row("own", 10, tile_m=1), device=GPU._replace(cu_count=16)))
+    assert ("reach 2.000x" in summary, "reach 8.000x" in summary) == (True, True)
+
+
 def test_the_csv_starts_with_the_promised_columns_and_holds_no_formula(stored, tmp_path):
     stored(row("own", 10, tile_m=64, note="@sum"), row("vendor", 10)).to_csv(tmp_path / "out.csv")
     with (tmp_path / "out.csv").open() as file:

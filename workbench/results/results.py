@@ -23,6 +23,7 @@ from workbench.results.output import ck_table, write_csv, write_parquet
 from workbench.results.winners import geometric_mean, winners
 
 _COMPLAINTS_SHOWN = 5
+_SHOWN_ROWS = 20
 
 
 def builds(cells: pd.DataFrame) -> pd.DataFrame:
@@ -41,14 +42,10 @@ def complaints(cells: pd.DataFrame, complete: bool) -> list[str]:
         (own["status"] == Status.SKIPPED).groupby([own[name] for name in columns.PROBLEM]).transform("all")
     )
     failed = cells[cells["status"].isin(FAILURES)].drop_duplicates("kernel")
-    rows = pd.concat([failed, own[hopeless & complete].drop_duplicates(columns.PROBLEM)]).head(
-        _COMPLAINTS_SHOWN
-    )
+    skipped = own[hopeless & complete].drop_duplicates(columns.PROBLEM)
+    rows = pd.concat([failed, skipped]).head(_COMPLAINTS_SHOWN)
     labelled = rows.assign(label=shape_labels(rows))
     return [f"{row.status}: {row.kernel} on {row.label}: {row.reason}" for row in labelled.itertuples()]
-
-
-_SHOWN_ROWS = 20
 
 
 class Results:
@@ -140,8 +137,9 @@ class Results:
         problems = len(self.df.drop_duplicates(columns.PROBLEM))
         lines = [f"{counted(len(self.df), 'row')} for {counted(problems, 'problem')}: {counts or 'none'}"]
         best = self.best(vendor=False)
-        for (device, arch, _, mode), own in self.df.groupby(columns.SETTING):
-            here = best[(best["device"] == device) & (best["mode"] == mode)]
+        for setting, own in self.df.groupby(columns.SETTING):
+            device, arch, _, mode = setting
+            here = best[(best[columns.SETTING] == list(setting)).all(axis=1)]
             where = f"{device}, {mode_in_words(mode)}"
             if was_interpreted(own).all():
                 lines.append("Checked in Triton's interpreter: nothing was timed")
@@ -169,9 +167,8 @@ class Results:
         run = self.df[self.df["device"] != ""]
         solved = run[(run["status"] == Status.OK) & (run["family"] != BASELINE)]
         asked = len(run.drop_duplicates(group))
-        if (
-            self.run is not None and self.runs.at[self.run, "device"]
-        ):  # A stopped run may not have reached all.
+        if self.run is not None and self.runs.at[self.run, "device"]:
+            # A run that was stopped has no rows for the problems that it did not reach.
             asked = int(self.runs.at[self.run, "problems"])
         return asked - len(solved.drop_duplicates(group))
 
