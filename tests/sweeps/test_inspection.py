@@ -18,7 +18,7 @@ FUSED = Problem(8, 8, 8, "bf16", batch=3, activation="relu", accumulate=True, ou
 
 
 @pytest.fixture(scope="module")
-def results(tmp_path_factory):
+def results(tmp_path_factory, quick_sweeps):
     db = tmp_path_factory.mktemp("inspection") / "results.db"
     return workbench.sweep([Problem(8, 8, 8, "bf16"), FUSED], ONE_KERNEL, family="cpu", db=db, progress=False)
 
@@ -46,6 +46,16 @@ def test_a_label_chooses_among_the_builds_of_one_name(results):
     assert "#define ACTIVATION activation_relu" in code.source
     assert code.note == ""
     assert "Earlier" not in repr(results)
+
+
+def test_problems_that_differ_only_in_layout_or_d_operands_get_longer_labels(db):
+    problems = [Problem(8, 8, 8, "bf16"), Problem(8, 8, 8, "bf16", d_operands=["bias"])]
+    results = workbench.sweep(problems, ONE_KERNEL, family="cpu", db=db, compile_only=True, progress=False)
+    with pytest.raises(InputError, match="give shape") as refusal:
+        workbench.inspect_kernel(results, KERNEL, shape="8x8x8")
+    labels = sorted(str(refusal.value).partition("shape: ")[2].split(", "))
+    assert labels == ["8x8x8 bf16 rcr", "8x8x8 bf16 rcr bias"]
+    assert workbench.inspect_kernel(results, KERNEL, shape=labels[1]).kernel == KERNEL
 
 
 def test_rows_of_earlier_kernels_say_so_and_show_todays_source(edited, capsys):

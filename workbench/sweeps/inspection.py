@@ -63,12 +63,12 @@ def inspect_kernel(
 
     Args:
         arch, shape: Choose one where the name has several builds. A shape is "4096x4096x4096", or a label
-            such as "64x64x128 (batch 8, gelu)".
+            such as "64x64x128 (batch 8, gelu)". The error for an ambiguous name lists the labels.
     """
     rows = results.df if arch is None else results.df[results.df["arch"] == local_architecture(arch).name]
     if shape is not None:
         labels = shape_labels(rows)
-        matches = labels == str(shape)
+        matches = (labels == str(shape)) | (_full_labels(rows) == str(shape))
         rows = rows[matches if matches.any() else labels.str.startswith(f"{shape} (")]
         if rows.empty:
             raise unknown("shape", shape, labels.unique()[:10])
@@ -85,6 +85,12 @@ def inspect_kernel(
     if code.note:
         warnings.warn(code.note, stacklevel=2)
     return code
+
+
+def _full_labels(rows: pd.DataFrame) -> pd.Series:
+    """`shape_labels`, followed by what those leave out: the datatype, the layout and the D operands."""
+    more = rows["dtype"] + " " + rows["layout"] + (" " + rows["d_operands"]).str.rstrip()
+    return shape_labels(rows) + " " + more + rows["fast_accumulation"].map({True: " fast", False: ""})
 
 
 def _builder_of(cell: pd.Series) -> Family | None:
@@ -107,6 +113,8 @@ def _code_of(rows: pd.DataFrame) -> KernelCode:
     arch = local_architecture(row["arch"])
     specs = [family.spec(problem_of(each)) for each in rows.to_dict("records")]
     if len(shapes := dict(zip(specs, shape_labels(rows), strict=True))) > 1:
+        if len(set(shapes.values())) < len(shapes):
+            shapes = dict(zip(specs, _full_labels(rows), strict=True))
         choices = ", ".join(shapes.values())
         raise InputError(f"{kernel} is built differently for different problems; give shape: {choices}")
     notes = []
