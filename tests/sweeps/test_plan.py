@@ -57,6 +57,12 @@ def test_the_default_family_changes_only_where_another_does_better(default_famil
     assert default_family(GATED_RRR, dtype="no such") == ("hopper", "")
 
 
+def test_the_default_family_is_never_one_that_takes_none_of_the_problems(default_family):
+    family, note = default_family(PLAIN, dtype="fp32")
+    assert (family, "because hopper has no fp32" in note) == ("triton", True)
+    assert default_family(PLAIN, replace(PLAIN, dtype="fp32")) == ("hopper", "")
+
+
 def test_a_sweep_that_names_no_family_chooses_by_its_problems(db, capsys):
     pytest.importorskip("triton", reason="triton is not installed")
     workbench.sweep(GATED_RRR, arch="sm_90", compile_only=True, max_instances=1, db=db, time_budget_s=0.001)

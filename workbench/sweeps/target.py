@@ -144,14 +144,20 @@ def default_architecture(hosts: Hosts | None = None) -> tuple[Architecture, str]
 
 
 def _family_for(problems: Sequence[Problem], dtype: str | None, arch: Architecture, hosts: Hosts) -> Family:
-    """The default family: the one that refuses fewest of the problems with options such as `batch`."""
+    """The default family: the one that refuses fewest of the problems.
+
+    The refusal of a plain GEMM, one with no option such as `batch`, counts only if the family takes nothing.
+    """
     refusals: dict[str, list[str]] = {}
     for family in families_for(arch):
         with suppress(InputError):  # The plan refuses an unknown dtype, and lists those that the family has.
             default = family.dtype_named(dtype) if dtype else family.dtypes(arch)[0]
             specs = {(p if p.dtype and not dtype else p.with_dtype(default)).spec for p in problems}
-            reasons = (family.reject_spec(arch, spec) for spec in specs if spec.features)
-            refusals[family.name] = sorted(filter(None, reasons))
+            reasons = {spec: why for spec in specs if (why := family.reject_spec(arch, spec))}
+            takes_nothing = len(reasons) == len(specs)
+            refusals[family.name] = sorted(
+                why for spec, why in reasons.items() if spec.features or takes_nothing
+            )
     name, _ = hosts.call(arch, _local_default, arch, {name: len(own) for name, own in refusals.items()})
     if len(preferred := next(iter(refusals.values()), [])) > len(refusals.get(name, [])):
         hosts.notes.append(f"Using the family {name}, because {preferred[0]}.")
