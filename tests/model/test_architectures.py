@@ -97,6 +97,12 @@ def test_a_users_file_replaces_the_bundled_one(add):
     assert (architecture("sm_90").cu_count, architecture("sm_90").tma) == (114, True)
 
 
+def test_a_file_can_have_comments_and_be_saved_on_windows(add, tmp_path):
+    text = '{\n"like": "sm_86", // Büro\n"product": "A2 für Tests",\n}'
+    (tmp_path / "architectures" / "sm_88.json").write_text(text, "cp1252", newline="\r\n")
+    assert architecture("sm_88").product == "A2 für Tests"
+
+
 def test_an_architecture_can_bring_its_own_instruction(add):
     row = {"kind": "wmma", "inputs": ["fp8", "bf8"], "shape": "16x16x256", "mnemonic": "v_new_{a}_{b}"}
     add("gfx1300", {"vendor": "amd", "wave_size": 32, "instructions": ["rdna3", row]})

@@ -61,7 +61,7 @@ def test_another_card_has_no_roofline_until_one_is_measured_on_it(arch, device, 
 def test_a_damaged_measurement_is_refused_by_its_path():
     path = save_measured("sm_88", "New", 8, {"bf16": 100.0}, 0.5)
     path.write_text("{")
-    with pytest.raises(InputError, match=f"{path.name}: not valid JSON"):
+    with pytest.raises(InputError, match=f"{path.name}, line 1: not valid JSON"):
         roofline_of("sm_88", "New", 8, "bf16")
 
 

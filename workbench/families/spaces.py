@@ -17,7 +17,7 @@ from workbench.model.datatypes import WEIGHT_ONLY, datatype
 from workbench.model.errors import InputError, unknown
 from workbench.model.paths import bundled
 from workbench.model.spec import GemmSpec
-from workbench.model.text import parse_json, read_text
+from workbench.model.text import read_json
 
 SpaceSource = SearchSpace | str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -70,7 +70,7 @@ def load_space(source: SpaceSource, family: str = "") -> SearchSpace:
     if not os.path.exists(path):  # noqa: PTH110
         listed = f"; presets of {family}: {', '.join(presets(family))}" if family and presets(family) else ""
         raise InputError(f"no sweep file or preset {str(source)!r}{listed}")
-    data = parse_json(read_text(path), str(path))
+    data = read_json(path)
     try:
         return parse_space(data)
     except InputError as error:

@@ -1,5 +1,6 @@
 """Devices, and compile targets from `data/architectures/` and from your own folder of that name."""
 
+import json
 import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -10,6 +11,7 @@ from workbench.model.architecture_file import CARD_FIELDS, InstructionRow, read_
 from workbench.model.cards import Card, Roofline, measured_card
 from workbench.model.errors import InputError, unknown
 from workbench.model.paths import bundled, config_dir
+from workbench.model.text import read_json
 
 
 @dataclass(frozen=True)
@@ -233,20 +235,20 @@ def _built_in() -> dict[str, Architecture]:
 
 
 def _read_folder(folder: Path, models: Mapping[str, Architecture] | None = None) -> dict[str, Architecture]:
-    """`models` are what a file can be `like`. Without them, it can be like one that sorts before it."""
+    """A user's file can be `like` any of `models`, and a bundled one like one that sorts before it."""
     found: dict[str, Architecture] = {}
     for path in sorted(folder.glob("[!.]*.json")):
+        data = read_json(path) if models else json.loads(path.read_bytes())
         try:
-            arch = _read(path, models or found)
+            arch = _read(canonical_name(path.stem), data, models or found)
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         found[arch.name] = arch
     return found
 
 
-def _read(path: Path, models: Mapping[str, Architecture]) -> Architecture:
-    name = canonical_name(path.stem)
-    given = read_fields(path)
+def _read(name: str, data: object, models: Mapping[str, Architecture]) -> Architecture:
+    given = read_fields(data)
     if "like" in given:
         like = given.pop("like")
         if canonical_name(like) not in models:

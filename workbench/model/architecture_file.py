@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
 from typing import Any
 
 from workbench.model.datatypes import DATATYPES
@@ -69,22 +68,9 @@ FieldCheck = Callable[[str, Any], Any]
 """Takes a field's name and what the file says; gives the value to keep, or raises an InputError."""
 
 
-def read_fields(path: Path) -> dict[str, Any]:
-    return _checked("the file", _read_json(path), _FIELDS, "field")
-
-
-def read_card(path: Path) -> dict[str, Any]:
-    """A file that holds one entry of `cards`."""
-    return _card(_read_json(path))
-
-
-def _read_json(path: Path) -> Any:
-    try:
-        return json.loads(path.read_bytes())
-    except OSError as error:
-        raise InputError(f"cannot be read: {error.strerror}") from None
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid JSON: {one_line(error)}") from None
+def read_fields(data: Any) -> dict[str, Any]:
+    """The checked contents of an architecture file."""
+    return _checked("the file", data, _FIELDS, "field")
 
 
 def _checked(name: str, data: Any, checks: Mapping[str, FieldCheck], key_word: str) -> dict[str, Any]:
@@ -142,7 +128,8 @@ def _names(name: str, value: Any) -> tuple[str, ...]:
     return tuple(_text(name, each) for each in value)
 
 
-def _card(value: Any) -> dict[str, Any]:
+def read_card(value: Any) -> dict[str, Any]:
+    """One entry of `cards`, checked."""
     card = _checked("a card", value, {"names": _names} | CARD_FIELDS, "card field")
     if "names" not in card:
         raise InputError('a card needs "names"')
@@ -152,7 +139,7 @@ def _card(value: Any) -> dict[str, Any]:
 def _cards(name: str, value: Any) -> list[dict[str, Any]]:
     if not isinstance(value, list):
         raise _refusal(name, value, "a list of cards")
-    return list(map(_card, value))
+    return list(map(read_card, value))
 
 
 def _instructions(name: str, value: Any) -> tuple[str | InstructionRow, ...]:

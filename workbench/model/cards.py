@@ -11,6 +11,7 @@ from workbench.model.architecture_file import read_card
 from workbench.model.datatypes import DATATYPES
 from workbench.model.errors import InputError
 from workbench.model.paths import config_dir
+from workbench.model.text import read_json
 
 _BRAND_WORDS = frozenset("nvidia geforce tesla amd radeon instinct graphics tm vf oam".split())  # noqa: SIM905
 """Drivers add these to a card's name, or leave them out. VF is a card inside a virtual machine."""
@@ -37,9 +38,9 @@ class Card:
         form = DATATYPES[dtype].a  # Narrower weights are widened to A's type.
         converted = form.scaling == "mx" and "fp4" not in self.peak_tflops
         peak = self.peak_tflops.get("bf16" if converted else form.element)
-        return (
-            Roofline(peak, 1e3 * self.bandwidth_tbs, self.measured) if peak and self.bandwidth_tbs else None
-        )
+        if not peak or not self.bandwidth_tbs:
+            return None
+        return Roofline(peak, 1e3 * self.bandwidth_tbs, self.measured)
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,11 @@ def _model_words(name: str) -> set[str]:
 def measured_card(arch: str, device: str, cu_count: int) -> Card | None:
     """What `doctor --check` has measured on such a card, if it has."""
     path = _measured_path(arch, device, cu_count)
+    if not path.exists():
+        return None
+    data = read_json(path)
     try:
-        return Card(**read_card(path), measured=True) if path.exists() else None
+        return Card(**read_card(data), measured=True)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 

@@ -1,4 +1,4 @@
-"""Reading text and JSON files as people save them."""
+"""Reading text and JSON files as people save them. Most workers read none, so the parsers load on use."""
 
 import codecs
 import json
@@ -6,9 +6,6 @@ import math
 import re
 from pathlib import Path
 from typing import Any
-
-import pyjson5
-from charset_normalizer import from_bytes
 
 from workbench.model.errors import InputError
 
@@ -45,6 +42,8 @@ def check_size(size: int, origin: str) -> None:
 
 def as_utf8(data: bytes, origin: str) -> bytes:
     """Converts Windows text, or Unicode in any of the forms that JSON allows."""
+    from charset_normalizer import from_bytes
+
     encodings = [*_ENCODINGS, json.detect_encoding(data)]
     match = from_bytes(
         data, cp_isolation=encodings, threshold=math.inf, language_threshold=2, preemptive_behaviour=False
@@ -54,8 +53,14 @@ def as_utf8(data: bytes, origin: str) -> bytes:
     return match.output().replace(codecs.BOM_UTF8, b"")  # Joined files have a BOM each.
 
 
+def read_json(path: Path) -> Any:
+    return parse_json(read_text(path), str(path))
+
+
 def parse_json(text: str, origin: str) -> Any:
     """Parses JSON that may have comments, trailing commas and a Markdown fence around it."""
+    import pyjson5
+
     text = _FENCE.sub("", text)
     try:
         data = pyjson5.decode(text, maxdepth=MAX_DEPTH)
