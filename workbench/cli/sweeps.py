@@ -218,8 +218,8 @@ def sweep(
     elif results.runs["mode"].item() == NO_MODE:
         table = builds(rows)
     else:
-        devices = ["device"] * (rows["device"].nunique() > 1)
-        table = results.best(vendor=False)[[*_WINNER_COLUMNS, *devices, *kinds, *job_column(rows)]]
+        where = ["device"] * (rows["device"].nunique() > 1)
+        table = results.best(vendor=False)[[*_WINNER_COLUMNS, *where, *kinds, *job_column(rows)]]
     print(csv_text(table), end="")
     print(results, file=sys.stderr)
     print(f"Stored as run {results.run} in {results.path}", file=sys.stderr)

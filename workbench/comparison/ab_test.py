@@ -148,7 +148,10 @@ def paired_cells(
     planned = {name: getattr(options, name) for name in ("dtype", "layout", "seed", "max_instances")}
     base = plan_sweep(options.problems, options.space, target, **planned)
     configs = dict.fromkeys(
-        k.config for (name, _), e in base.expansions.items() if name == old.family.name for k in e.legal
+        kernel.config
+        for (name, _), expansion in base.expansions.items()
+        if name == old.family.name
+        for kernel in expansion.legal
     )
     dtypes = {problem.spec.dtype for problem in base.problems}
     old_knobs, new_knobs = (

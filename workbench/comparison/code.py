@@ -30,7 +30,7 @@ from workbench.toolchains.listing import listing, mnemonics
 
 IDENTICAL, DIFFERS = "identical", "differs"
 
-_FIGURES = ("registers", "shared_bytes", "spill_bytes", "instruction_count", "compile_s")
+_STATS = ("registers", "shared_bytes", "spill_bytes", "instruction_count", "compile_s")
 _SHOWN_KERNELS, _SHOWN_MNEMONICS, _SHOWN_DIFF_LINES = 12, 6, 60
 _POLL_S = 0.1
 
@@ -137,7 +137,7 @@ def _row(kernel: Kernel, old: Artifact | Reading, new: Artifact | Reading) -> di
         "kernel": name,
         "kind": str(kernel.spec),
         "code": "" if len(failed) == 2 else DIFFERS if failed or before != after else IDENTICAL,
-        **{f"{side}_{figure}": stats[side].get(figure) for figure in _FIGURES for side in sides},
+        **{f"{side}_{stat}": stats[side].get(stat) for stat in _STATS for side in sides},
         "changes": "" if failed else ", ".join(f"{word} {by:+}" for word, by in most[:_SHOWN_MNEMONICS]),
         "reason": "; ".join(failed),
         "config": kernel.config.key,
@@ -146,14 +146,11 @@ def _row(kernel: Kernel, old: Artifact | Reading, new: Artifact | Reading) -> di
 
 
 def _in_words(row: Mapping[Any, Any]) -> str:
-    figures = [
+    labels = {"registers": "registers", "spill_bytes": "spills", "instruction_count": "instructions"}
+    moved = [
         f"{label} {old:,.0f} to {new:,.0f}"
-        for name, label in (
-            ("registers",) * 2,
-            ("spill_bytes", "spills"),
-            ("instruction_count", "instructions"),
-        )
+        for name, label in labels.items()
         if pd.notna(old := row[f"old_{name}"]) and pd.notna(new := row[f"new_{name}"]) and old != new
     ]
-    said = row["reason"] or "; ".join(filter(None, [*figures, row["changes"]]))
+    said = row["reason"] or "; ".join(filter(None, [*moved, row["changes"]]))
     return f"{row['kernel']}: {said or 'the same instructions, with other operands or in another order'}"

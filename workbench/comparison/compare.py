@@ -13,10 +13,11 @@ from workbench.comparison.stored import compare_rows, filtered, read_cells, unde
 from workbench.families.registry import FamilySource
 from workbench.families.spaces import SpaceSource
 from workbench.formats.problems import ProblemSource, TokenCounts, for_model, load_problems
-from workbench.model.errors import InputError, check_number, check_share, unknown
+from workbench.model.errors import InputError, check_number, check_share
 from workbench.model.reading import MODES
 from workbench.results.results import Results, store_path
 from workbench.results.verdicts import THRESHOLD
+from workbench.sweeps.sweep import check_search_options
 
 _FOR_VARIANTS = "to time variants of a kernel, give --problems (problems=)"
 
@@ -83,16 +84,12 @@ def compare(
 
     if device is not None or len(families) > 1:
         raise InputError("variants are of one family, and run on this machine's device")
-    if mode not in (None, *MODES):
-        raise unknown("mode", mode, MODES)
+    mode = MODES[0] if mode is None else mode
+    check_search_options(mode, 0, max_instances, None)
     check_number("seed", seed, int, least=0)
     check_number("kernel_timeout_s", kernel_timeout_s, float, least=0.001)
-    if max_instances is not None:
-        check_number("max_instances", max_instances, int, least=1)
     listed = list(load_problems(problems, layout=layout))
-    options = SweepOptions(
-        listed, space, dtype, layout, max_instances, mode or MODES[0], int(seed), kernel_timeout_s
-    )
+    options = SweepOptions(listed, space, dtype, layout, max_instances, mode, int(seed), kernel_timeout_s)
     variants = load_variants(old, new, next(iter(families), None), options, (arch or "") if code else None)
     if code:
         return compare_code(variants, options, arch, progress)

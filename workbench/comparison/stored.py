@@ -10,35 +10,27 @@ import numpy as np
 import pandas as pd
 
 from workbench.comparison.result import Comparison
-from workbench.formats.document import SQLITE
 from workbench.model import columns
 from workbench.model.errors import InputError, counted, one_line, unknown
-from workbench.model.problem import Problem, as_row
+from workbench.model.problem import DIMS, Problem, as_row
 from workbench.model.reading import BASELINE, Status
 from workbench.model.text import read_text
+from workbench.results.database import is_database
 from workbench.results.results import open_results
 from workbench.results.verdicts import CELL, compare_cells
 
 CELL_COLUMNS = [*CELL, *columns.SETTING, "kernel", "status", "latency_us"]
 
-_WHOLE = ("M", "N", "K", "batch", "experts", "experts_per_token", "cu_count")
+_WHOLE = (*DIMS, "experts_per_token", "cu_count")
 _NUMBERS = ("latency_us", "noise", "samples", "margin", "compile_s", "registers", "spill_bytes", "occupancy")
 
 
 def read_cells(source: str | os.PathLike[str], needed: Sequence[str] = CELL_COLUMNS) -> pd.DataFrame:
     path = Path(source).expanduser()
-    rows = open_results(path).df if _is_store(path) else _read_csv(path, needed)
+    rows = open_results(path).df if is_database(path) else _read_csv(path, needed)
     if "margin" not in rows and not {"noise", "samples"} <= set(rows):
         rows["margin"] = float("nan")
     return rows
-
-
-def _is_store(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(len(SQLITE)) == SQLITE
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 def _read_csv(path: Path, needed: Sequence[str]) -> pd.DataFrame:

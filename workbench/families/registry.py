@@ -14,7 +14,7 @@ from workbench.families.user.native import NativeFamily
 from workbench.model.architecture import CPU, Architecture
 from workbench.model.errors import InputError, ToolchainError, WorkbenchError, unknown
 from workbench.model.reading import BASELINE, LIBRARIES
-from workbench.toolchains.cache import BuildStats, Sources, cached_build, cached_folder
+from workbench.toolchains.cache import Sources, cached_copy, cached_folder
 from workbench.toolchains.devices import architecture_of, survey_gpus
 from workbench.toolchains.single_kernel import VENDORS
 from workbench.toolchains.worker import call_in_worker
@@ -53,7 +53,10 @@ def load_family(source: FamilySource, describe: Callable[[Path], Description] = 
         raise InputError(f"family cannot be {source!r}; accepted: a family's name, or the path of a .py file")
     path = Path(source).expanduser()
     if os.fspath(source) and source not in _CLASSES and path.is_dir():
-        return _remembered(from_folder(path))
+        family = from_folder(path)
+        # `folder_of` finds this copy, when results of the folder are inspected or run.
+        cached_copy(_COPIES, [family.name, family.hash_of(family.sources)], family.sources)
+        return family
     if path.suffix in VENDORS:
         raise InputError(
             f'{path} needs a few lines of Python that give its entry, grid and arguments: see "A CUDA or HIP '
@@ -101,17 +104,6 @@ def from_folder(folder: Path, family: Family | None = None) -> Family:
     other = copy(family)
     other.sources = Sources({**family.sources.files, **given})
     return other
-
-
-def _remembered(family: Family) -> Family:
-    """Keeps a changed copy's sources in the build cache, where `builtin_version` finds them."""
-
-    def make(folder: Path) -> BuildStats:
-        family.sources.write(folder / "sources")
-        return {}
-
-    cached_build(_COPIES, [family.name, family.hash_of(family.sources)], make)
-    return family
 
 
 def folder_of(name: str, source_hash: str) -> Path | None:

@@ -20,11 +20,11 @@ from workbench.formats.kinds import COMMENTED
 from workbench.formats.tally import Notes
 from workbench.model.errors import InputError, one_line
 from workbench.model.text import MAX_FILE_BYTES, as_utf8, check_size, read_bytes
+from workbench.results.database import SQLITE_HEADER
 
 Rows = Iterator[tuple[int, list[str]]]
 """The line number and the cells of each row."""
 
-SQLITE = b"SQLite format 3\0"
 TRACE_SIGN = b'"traceEvents"'
 """What every trace of PyTorch's profiler has near its start."""
 COMMENT = re.compile(r"\s*#(?![A-Z/0]+[!?]|N/A)")
@@ -44,7 +44,7 @@ _JSON = re.compile(
     re.VERBOSE,
 )
 _REFUSED = {
-    SQLITE: "is a database, not a list of shapes; `gemm-workbench results` writes a store's rows as CSV",
+    SQLITE_HEADER: "is a database, not a list of shapes; `gemm-workbench results` writes its rows as CSV",
     b"\xd0\xcf\x11\xe0": "is an old or encrypted Excel file; save it as .xlsx or CSV",
     **dict.fromkeys([b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"], "is compressed; unpack it first"),
 }

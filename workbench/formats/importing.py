@@ -25,7 +25,7 @@ from workbench.model.errors import InputError, counted, one_line, unknown
 from workbench.model.problem import Problem
 from workbench.model.reading import FAILURES, MODES, NO_MODE, UNKNOWN, Stage, Status
 from workbench.results import recordings
-from workbench.results.database import Database
+from workbench.results.database import Database, is_database
 from workbench.results.imported_runs import ImportedRun, add_run
 from workbench.results.merge import merge, snapshot
 from workbench.results.results import store_path
@@ -119,11 +119,7 @@ def _store_at(source: Any) -> Path | None:
         return store_path(source)
     if (path := existing_file(source)) is None or not path.is_file():  # A pipe can be read only once.
         return None
-    try:
-        with path.open("rb") as file:
-            return path if file.read(len(document.SQLITE)) == document.SQLITE else None
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    return path if is_database(path) else None
 
 
 def _printable(name: str | None) -> str:

@@ -66,7 +66,7 @@ class Knob:
         return self.choices or self.default
 
     def neighbours(self, value: KnobValue) -> list[KnobValue]:
-        """The values that refinement tries in place of this one. Of a few words, it tries them all."""
+        """The values that refinement tries in place of this one. If the knob has few words, all of them."""
         numbers = sorted(each for each in self.offered if _is_number(each))
         found: list[KnobValue] = []
         if self.reach and _is_number(value):
@@ -81,10 +81,8 @@ class Knob:
         """Whether it is the right kind of value. Whether it is legal is for the family's rules to say."""
         if type(value) is int and self.minimum is not None and value < self.minimum:
             return False
-        if (
-            isinstance(value, str) and int in self._kinds
-        ):  # Among numbers a word is a keyword, such as "auto".
-            return value in self.offered
+        if isinstance(value, str) and int in self._kinds:
+            return value in self.offered  # Among numbers a word is a keyword, such as "auto".
         return type(value) in self._kinds
 
     @property

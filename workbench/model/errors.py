@@ -40,7 +40,7 @@ def check_number(name: str, value: object, kind: type, least: float) -> None:
 
 
 def check_share(name: str, value: object) -> None:
-    """A percentage in its place would make a check that nothing can fail."""
+    """Refuses all but a share between 0 and 1. Taken as one, a percentage would let every result pass."""
     if isinstance(value, bool) or not isinstance(value, Real) or not 0 < float(value) < 1:
         raise InputError(f"{name} cannot be {value!r}; accepted: a share between 0 and 1, as 0.05 is 5%")
 

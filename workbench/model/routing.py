@@ -74,9 +74,8 @@ def drawn_rows(routing: str, tokens: int, experts: int, experts_per_token: int) 
 
     The draw depends on these arguments alone, so the two GEMMs of a layer get the same one on any machine.
     """
-    draw = random.Random(
-        f"{tokens} {experts} {experts_per_token}"
-    ).random  # Python never changes this stream.
+    # Of a generator's methods, only `random` gives the same stream in every version of Python.
+    draw = random.Random(f"{tokens} {experts} {experts_per_token}").random
     ranks = sorted(range(1, experts + 1), key=lambda _: draw())
     ends = list(itertools.accumulate(rank ** -ROUTINGS[routing] for rank in ranks))
     rows, drawn = [0] * experts, min(tokens, _MOST_DRAWS // experts_per_token)

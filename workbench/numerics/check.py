@@ -45,8 +45,10 @@ def accumulation_allowance(problem: Problem, roundings: int) -> float:
         unpromoted = problem.fast_accumulation * _LARGEST_PARTIAL_SUM * problem.K / 32
         in_fp32 += _FP8_ROUNDING * (_FP8_PROMOTED_STEPS + unpromoted)
     in_output_type = _ULP[problem.spec.out_dtype] / 2 * _LARGEST_PARTIAL_SUM
-    widened = problem.spec.b.element == "int4"  # A scaled weight is rounded to A's type, which is C's.
-    return in_fp32 + (roundings - 1 + widened) * in_output_type
+    rounds_weights = (
+        problem.spec.b.element == "int4"
+    )  # Once scaled, each is rounded to A's type, which is C's.
+    return in_fp32 + (roundings - 1 + rounds_weights) * in_output_type
 
 
 def check(

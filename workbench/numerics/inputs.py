@@ -38,10 +38,8 @@ def draw_inputs(problem: Problem, arrays: Arrays, fp8: str | None = "ocp", draw:
     spec, tensors, source = problem.spec, problem.tensors(fp8), _Draw(arrays, problem.K, draw)
     size, shrink = math.sqrt(problem.K), 1.0
     if problem.activation:
-        size, shrink = (
-            _ACTIVATED_SIGMA,
-            _ACTIVATED_SIGMA / (size * source.sigma(spec.a) * source.sigma(spec.b)),
-        )
+        shrink = _ACTIVATED_SIGMA / (size * source.sigma(spec.a) * source.sigma(spec.b))
+        size = _ACTIVATED_SIGMA
     inputs = source.operand("a", spec.a, tensors, shrink) | source.operand("b", spec.b, tensors, 1.0)
     if spec.grouped:
         inputs["offsets"] = offsets_of(problem.group_rows, arrays)
@@ -83,7 +81,7 @@ class _Draw:
             return {name: self.normal(tensor, lambda x: x * factor)}
         uniform = self._arrays.uniform(tensors[f"{name}_scale"].shape, next(self._seeds))
         if form.scaling == "group":
-            return self._grouped_weights(form, tensors, uniform, factor)
+            return self._group_scaled(form, tensors, uniform, factor)
         if form.scaling == "mx":
             spread, least = self._mx_spread, _MX_EXPONENTS.start + round(math.log2(factor))
             scales = self._arrays.cast(uniform * len(_MX_EXPONENTS) // 1 + least + E8M0_BIAS, "uint8")
@@ -96,7 +94,7 @@ class _Draw:
             values = self.normal(tensor, lambda x: _saturated(x * spread, tensor.dtype))
         return {name: values, f"{name}_scale": scales}
 
-    def _grouped_weights(
+    def _group_scaled(
         self, form: OperandFormat, tensors: Mapping[str, TensorSpec], uniform: Array, factor: float
     ) -> dict[str, Array]:
         """B as int4 or NVFP4. `uniform` has a number from 0 to 1 for each scale."""

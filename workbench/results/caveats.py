@@ -20,7 +20,7 @@ def caveats(rows: pd.DataFrame) -> list[str]:
 
 
 def was_interpreted(rows: pd.DataFrame) -> pd.Series:
-    """Which rows are of GPU kernels in an interpreter. No other kernel file is on the CPU with no device."""
+    """Which rows were checked in an interpreter: those of a kernel file, for the CPU, with no device."""
     return (rows["arch"] == CPU.name) & (rows["device"] == "") & ~rows["family"].isin(FAMILY_NAMES)
 
 

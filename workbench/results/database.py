@@ -15,6 +15,7 @@ from workbench.model.errors import InputError, StoreError, one_line
 from workbench.results.recordings import is_recording
 from workbench.results.schema import APPLICATION_ID, MIGRATIONS, VIEWS, v1_spec
 
+SQLITE_HEADER = b"SQLite format 3\0"
 _BUSY_TIMEOUT_S = 120
 
 
@@ -99,6 +100,15 @@ class Database:
             full = code.startswith(("SQLITE_FULL", "SQLITE_IOERR"))
             advice = "; if the disk is full, free some space: stored rows are safe, and a rerun resumes"
             raise StoreError(f"cannot use the store {self.path}: {error}{advice if full else ''}") from None
+
+
+def is_database(path: Path) -> bool:
+    """Whether a file is SQLite's, by its first bytes."""
+    try:
+        with path.open("rb") as file:
+            return file.read(len(SQLITE_HEADER)) == SQLITE_HEADER
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
 
 
 @contextmanager

@@ -13,11 +13,12 @@ from workbench.model import columns
 from workbench.model.errors import InputError, StoreError
 from workbench.model.problem import problem_of
 from workbench.model.reading import Status
+from workbench.results.database import is_database
 from workbench.toolchains.scratch import scratch_folder
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _STAGING = ".export-gemm-workbench-"
-_SQLITE_HEADER = b"SQLite format 3\0"
+_RAN = (Status.OK, Status.MISMATCH, Status.ZERO)
 
 
 def csv_text(frame: pd.DataFrame) -> str:
@@ -32,10 +33,8 @@ def check_target(path: Path, force: bool) -> None:
     try:
         if path.is_dir():
             raise InputError(f"cannot write {path}: it is a folder")
-        if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER:
-                    raise InputError(f"{path} is a database, and is never overwritten")
+        if path.is_file() and is_database(path):
+            raise InputError(f"{path} is a database, and is never overwritten")
         if not _is_stream(path):
             if path.exists() and not force:
                 raise InputError(f"{path} exists; --force (force=True) replaces it")
@@ -89,9 +88,6 @@ def _is_stream(path: Path) -> bool:
 
 def _as_text(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-
-
-_RAN = (Status.OK, Status.MISMATCH, Status.ZERO)
 
 
 def ck_table(cells: pd.DataFrame) -> pd.DataFrame:

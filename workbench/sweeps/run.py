@@ -296,7 +296,7 @@ class Execution:
 
     def _measure(self, store: Store, jobs: Mapping[Setup, Sequence[Job]], controls: Controls) -> str:
         progress, warn = self._progress, self._progress.warnings.append
-        if progress.refine_round < self._plan.refine_rounds:  # A resumed round needs no final of its own.
+        if progress.refine_round < self._plan.refine_rounds:  # The last round holds any final that is due.
             jobs = {setup: [job for job in own if job.todo] for setup, own in jobs.items()}
 
         def on_step(outcomes: Mapping[Setup, list[Outcome]]) -> None:

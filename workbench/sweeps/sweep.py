@@ -205,7 +205,7 @@ def stopping_at(deadline: float) -> Iterator[Callable[[], str | None]]:
 def check_search_options(
     mode: str, refine: int, max_instances: int | None, time_budget_s: float | None
 ) -> None:
-    """Refuses bad values of the options that `sweep` and `tune` share."""
+    """Refuses bad values of the options that `sweep`, `tune` and `compare` share."""
     if mode not in MODES:
         raise unknown("mode", mode, MODES)
     check_number("refine", refine, int, least=0)

@@ -105,6 +105,16 @@ def cached_build(
     return folder, stats
 
 
+def cached_copy(kind: str, key: Sequence[str], sources: Sources) -> Path:
+    """A folder with these files, which stays in the cache when the originals change."""
+
+    def make(folder: Path) -> BuildStats:
+        sources.write(folder / "sources")
+        return {}
+
+    return cached_build(kind, key, make)[0] / "sources"
+
+
 def cached_folder(arch: str, key: Sequence[str]) -> Path | None:
     """The folder that `cached_build` made for this key, if it is still there and whole."""
     return None if _intact_stats(folder := _entry(arch, key)) is None else folder

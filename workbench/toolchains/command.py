@@ -18,7 +18,7 @@ _STEP_KILLED = re.compile("signal terminated program|failed due to signal|out of
 def run_tool(command: Sequence[str | Path], cwd: Path | None = None, shorten: str = "") -> str:
     """The program's standard output. Its failure becomes a CompileError or a CompilerCrashError.
 
-    The first leaves out `shorten`, the start of its files' paths.
+    `shorten` is the start of the source files' paths, which a CompileError's message leaves out.
     """
     name = Path(command[0]).name
     try:

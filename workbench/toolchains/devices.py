@@ -51,9 +51,7 @@ def survey_gpus() -> GpuSurvey:
     if not any(Path(node).exists() for node in _DRIVER_NODES) and not ctypes.util.find_library("cuda"):
         return GpuSurvey(why_none=NO_DRIVER)
     if find_spec("torch") is None:
-        return GpuSurvey(
-            why_none='PyTorch is not installed: pip install ".[cuda]", or install its ROCm build'
-        )
+        return GpuSurvey(why_none="PyTorch is not installed: pip install torch, or its ROCm build")
     try:
         return call_in_worker("PyTorch", _PROBE_TIMEOUT_S, _ask_torch)
     except (WorkbenchError, RuntimeError) as error:

@@ -115,10 +115,13 @@ class HipCompiler:
         return Path(found)
 
 
+def language_options(arch: Architecture) -> list[str]:
+    return ["-x", "hip", f"--offload-arch={arch.name}", "-std=c++20", "-O3"]
+
+
 def options(arch: Architecture) -> list[str]:
     """For a shared library. Symbols are hidden: one process loads many instances with the same names."""
-    language = ["-x", "hip", f"--offload-arch={arch.name}", "-std=c++20", "-O3"]
-    return [*language, "-fPIC", "-fvisibility=hidden", "-shared"]
+    return [*language_options(arch), "-fPIC", "-fvisibility=hidden", "-shared"]
 
 
 def rocm_dir() -> Path:

@@ -25,7 +25,7 @@ _IS_A_TYPE = re.compile(r"\b(struct|class|union)\s+(alignas|__align__|__attribut
 
 
 def without_host_functions(sources: Sources) -> Sources:
-    """Every other line keeps its number, and preprocessor lines all stay."""
+    """Blanks the host functions out. The lines that remain keep their numbers, and so do all directives."""
     code = {name: data.decode("latin-1") for name, data in sources.files.items() if not name.endswith(".py")}
     macros = re.findall(rf"#\s*define\s+(\w+).*\b(?:{_FOR_THE_DEVICE})\b", "\n".join(code.values()))
     annotated = re.compile(rf"\b({'|'.join([_FOR_THE_DEVICE, *macros])})\b")

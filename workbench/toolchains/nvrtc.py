@@ -56,7 +56,7 @@ def compile_with_symbols(
 ) -> tuple[bytes, str, list[str]]:
     """Also instantiates each of `kernels`, such as "gemm<64, 32>", and gives their mangled names.
 
-    An error leaves out `shorten`, the start of its files' paths.
+    `shorten` is the start of the source files' paths, which a CompileError's message leaves out.
     """
     from cuda.bindings import nvrtc
 

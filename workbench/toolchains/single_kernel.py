@@ -8,7 +8,7 @@ import struct
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,8 +71,8 @@ def instance_source(file: str, entry: str, macros: Mapping[str, str], arch: Arch
 
 def default_options(arch: Architecture) -> list[str]:
     if arch.vendor == "amd":
-        language = ["-x", "hip", f"--offload-arch={arch.name}", "-std=c++20", "-O3"]
-        return [*language, "--offload-device-only", "--no-gpu-bundle-output", "-Werror=macro-redefined"]
+        device_only = ["--offload-device-only", "--no-gpu-bundle-output"]
+        return [*hip.language_options(arch), *device_only, "-Werror=macro-redefined"]
     specific = "a" * (int(arch.name.removeprefix("sm_")) >= 90)  # Only these targets have wgmma and tcgen05.
     return [
         f"--gpu-architecture={arch.name}{specific}",
@@ -85,12 +85,12 @@ def compile_kernel(
     source: str, entry: str, files: Sources, options: Sequence[str], arch: Architecture, folder: Path
 ) -> BuildStats:
     """Leaves a `CompiledKernel` in `folder`. A relative `-I` and an error's path are among `files`."""
-    build = _with_hip if arch.vendor == "amd" else _with_nvrtc
+    build = _with_hip if arch.vendor == "amd" else partial(_with_nvrtc, entry)
     try:
         with tempfile.TemporaryDirectory(prefix="gemm-workbench-") as scratch:
             (files if arch.vendor == "amd" else without_host_functions(files)).write(top := Path(scratch))
             placed = [f"-I{os.path.normpath(top / one[2:])}" if one[:2] == "-I" else one for one in options]
-            symbol, stats = build(source, entry, [*placed, f"-I{top}"], arch, folder, top)
+            symbol, stats = build(source, [*placed, f"-I{top}"], arch, folder, top)
     except CompileError as error:
         said = re.sub(r"^(\S.*?)\((\d+)\): ", r"\1:\2: ", str(error))
         said = re.sub(r"^ENTRY:[\d:]+", f"ENTRY {entry}:", said)
@@ -113,7 +113,7 @@ def disassembly(folder: Path, arch: Architecture) -> str:
 
 
 def _with_nvrtc(
-    source: str, entry: str, options: list[str], arch: Architecture, folder: Path, top: Path
+    entry: str, source: str, options: list[str], arch: Architecture, folder: Path, top: Path
 ) -> tuple[str, BuildStats]:
     absent = [name for name in (*_STANDARD_HEADERS, *HOST_HEADERS) if not any(top.rglob(name))]
     headers = dict.fromkeys(absent, b'#include "gemm_workbench/standard.h"')
@@ -127,7 +127,7 @@ def _with_nvrtc(
 
 
 def _with_hip(
-    source: str, entry: str, options: list[str], arch: Architecture, folder: Path, top: Path
+    source: str, options: list[str], arch: Architecture, folder: Path, top: Path
 ) -> tuple[str, BuildStats]:
     compiler = hip.find_hip_compiler()
     (folder / "instance.hip").write_text(source)

@@ -198,5 +198,5 @@ def _distributed() -> Any:
     try:
         import distributed
     except ImportError:
-        raise ToolchainError('a cluster needs Dask: pip install ".[cluster]"') from None
+        raise ToolchainError("a cluster needs Dask: pip install distributed") from None
     return distributed

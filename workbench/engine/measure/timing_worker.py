@@ -63,7 +63,7 @@ class Working:
 
     indices: tuple[int, ...]
     timeouts: int = 1
-    """How many kernel time-outs this step may take."""
+    """How long this step may take, as a multiple of the time-out for one kernel."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _LAYOUT_CHANGE_ELEMENTS = 16 * 1024
 
 
 def experts_mark(experts: int) -> str:
-    """The end of a grouped spec's `aligned`: how many experts the build can take. Builds are shared."""
+    """How many experts a build takes, as the end of its spec's `aligned`. Rounded up, to share builds."""
     least = _FEW_EXPERTS if experts <= _FEW_EXPERTS else _MANY_EXPERTS
     return f"E{max(least, 1 << (experts - 1).bit_length())}"
 
@@ -181,9 +181,8 @@ def shared_bytes(plan: KernelPlan, arch: Architecture, spec: GemmSpec) -> int:
 
 def _epilogue_bytes(plan: KernelPlan, spec: GemmSpec) -> int:
     """The staged stores, and what passes through shared memory to take on another layout."""
-    staged = plan.rows * sum(
-        {plan.columns // plan.subtiles, plan.rest_columns}
-    )  # Equal sizes share a buffer.
+    widths = {plan.columns // plan.subtiles, plan.rest_columns}  # Pieces of one size share a buffer.
+    staged = plan.rows * sum(widths)
     gated = spec.epilogue.gated
     total = _bytes(spec.out_dtype, staged // (1 + gated))
     reads_c = spec.epilogue.accumulate and not reduces_by_tma(plan, spec)

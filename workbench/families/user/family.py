@@ -22,7 +22,7 @@ from workbench.model.errors import InputError, one_line
 from workbench.model.problem import Problem
 from workbench.model.spec import FEATURES, GemmSpec
 from workbench.numerics.arrays import Operands
-from workbench.toolchains.cache import BuildStats, cached_build
+from workbench.toolchains.cache import cached_copy
 
 _PACKAGES = {"cpu": ("numpy", "numba"), "gpu": ("torch", "triton")}
 _KERNEL_LIBRARIES = ("vllm", "sglang")
@@ -106,12 +106,7 @@ class UserFamily(Family):
 
     def copy_sources(self) -> Path:
         """The folder in the build cache that has this version of its files."""
-
-        def make(folder: Path) -> BuildStats:
-            self.sources.write(folder / "sources")
-            return {}
-
-        return cached_build("user", [self.sources.hash], make)[0] / "sources"
+        return cached_copy("user", [self.sources.hash], self.sources)
 
     def build(self, config: Config, arch: Architecture, spec: GemmSpec) -> Artifact:
         """Only copies the sources to the cache. A kernel file compiles its kernel when first called."""
@@ -124,7 +119,7 @@ class UserFamily(Family):
     def feature_keywords(self, problem: Problem) -> dict[str, Any]:
         return {name: getattr(problem, name) for name in problem.spec.features if name in self._named}
 
-    def accepting(self, problem: Problem, config: Config, folder: Path | None = None) -> Snapshot:
+    def imported_for(self, problem: Problem, config: Config, folder: Path | None = None) -> Snapshot:
         """The file, imported from its copy. Raises an UnsupportedError if its `reject` refuses the cell."""
         snapshot = _snapshot(
             folder or self.copy_sources(), self.description.main, self.description.import_roots
@@ -136,7 +131,7 @@ class UserFamily(Family):
         return snapshot
 
     def bind(self, artifact: Artifact, operands: Operands) -> Launch:
-        snapshot = self.accepting(operands.problem, artifact.config, artifact.folder)
+        snapshot = self.imported_for(operands.problem, artifact.config, artifact.folder)
         module, config = snapshot.module, self.own_knobs(artifact.config)
         # Views of its own, so that reshaping one in place affects no other kernel.
         own = replace(operands, a=operands.a[...], b=operands.b[...], out=operands.out[...])
@@ -165,7 +160,7 @@ class UserFamily(Family):
         return self._as("InterpretedFamily")
 
     def _as(self, subclass: str) -> Family:
-        """Itself as one of `traced`'s classes, if it launches Triton kernels on a GPU."""
+        """This family as a class of the module `traced`, if the file launches Triton kernels on a GPU."""
         if self.kind != "gpu" or not self.description.launches_triton:
             return self
         return getattr(import_module("workbench.families.user.traced"), subclass)(

@@ -160,7 +160,7 @@ class NativeFamily(UserFamily):
         return f"; ENTRY must name the knobs that are template parameters ({clashing}), or they become macros"
 
     def _plan(self, config: Config, problem: Problem) -> LaunchPlan:
-        module, knobs = self.accepting(problem, config).module, self.own_knobs(config)
+        module, knobs = self.imported_for(problem, config).module, self.own_knobs(config)
         if not self.description.takes_any_keyword:
             knobs = {name: value for name, value in knobs.items() if name in self.description.keywords}
         return LaunchPlan.of(module.launch(problem, **knobs, **self.feature_keywords(problem)))

@@ -17,7 +17,7 @@ _ASSUMED_CUS = 128
 
 
 def hide_gpus() -> None:
-    """From this process, which must be a worker that has not used one."""
+    """Hides the GPUs from this process, which must be a worker that has not used one."""
     os.environ.update(dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"), "-1"))
 
 

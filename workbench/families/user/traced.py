@@ -147,7 +147,7 @@ class InterpretedFamily(_WithoutGpu):
 
         def launch() -> None:
             with pretending_a_gpu(architecture(USUAL_CARD), "cpu"):
-                snapshot = self.accepting(operands.problem, artifact.config, artifact.folder)
+                snapshot = self.imported_for(operands.problem, artifact.config, artifact.folder)
                 if not self.description.autotuned:  # With no times to choose by, each takes its first config.
                     for tuner in autotuners(triton_objects(snapshot.module, snapshot.holds)):
                         tuner.configs = tuner.configs[:1]
