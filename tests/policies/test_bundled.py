@@ -149,13 +149,15 @@ def test_bundled_means_the_one_for_this_card_unless_it_is_scored_on_anothers_tim
 @each_policy
 def test_every_kernel_that_a_bundled_policy_names_is_still_legal_and_keeps_its_name(policy):
     family, arch = builtin_family(policy.sources[0].family), architecture(policy.scope.arch)
-    spec = family.spec(policy.scope.problem((4096, 4096, 4096)))
+    spec = family.spec(policy.scope.problem(max(policy.shapes)))
     for kernel in policy.selector.kernels:
         assert family.reject(kernel.config, arch, spec) is None
         assert family.kernel_name(kernel.config, spec) == kernel.name
 
 
-@pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("h100")])
+@pytest.mark.parametrize(
+    "name", [name for name in NAMES if name.startswith("h100") or f"h100{name[4:]}" not in NAMES]
+)
 def test_matmul_builds_a_bundled_policys_pick_from_todays_kernels(name, monkeypatch):
     """Its picks for a decoding step and for a large GEMM, and a kernel of each of its pipelines."""
     pytest.importorskip("torch", reason="torch is not installed")
@@ -166,12 +168,13 @@ def test_matmul_builds_a_bundled_policys_pick_from_todays_kernels(name, monkeypa
         pytest.skip(missing)
     card = SimpleNamespace(name=policy.scope.device, cu_count=policy.scope.cu_count)
     monkeypatch.setattr(kernels, "describe", lambda where: (card, arch))
-    ours = [shape for shape in policy.shapes if policy.pick(*shape).family != "vendor"]
+    ours = [shape for shape in policy.shapes if policy.pick(policy.scope.problem(shape)).family != "vendor"]
     for shape in (min(ours), max(ours)):
-        built = kernels.picked_kernel(None, None, policy.scope.problem(shape), "an H100")
-        assert built.artifact.config == policy.pick(*shape).knobs
+        built = kernels.picked_kernel(None, None, policy.scope.problem(shape), name)
+        assert built.artifact.config == policy.pick(policy.scope.problem(shape)).knobs
     for kernel in {kernel.config["pipeline"]: kernel for kernel in policy.selector.kernels}.values():
-        assert kernels.build_if_legal(built.family, kernel.config, policy.scope.problem((4096,) * 3), arch)
+        shape = next(shape for shape in reversed(policy.shapes) if kernel.admits(shape))
+        assert kernels.build_if_legal(built.family, kernel.config, policy.scope.problem(shape), arch)
 
 
 def test_the_bundled_policies_pick_what_they_picked_when_released():
@@ -263,11 +266,11 @@ def test_a_policy_from_before_a_knob_was_added_still_builds():
 
 @each_policy
 def test_bare_sizes_are_of_the_policys_own_kind_and_an_export_agrees(policy, tmp_path):
-    shapes = workbench.load_problems("quantized")[:4]
+    shapes = workbench.load_problems("quantized", experts=8 if policy.scope.spec.grouped else None)[:4]
     (path,) = policy.export(tmp_path / "picks.csv", problems=shapes)
     exported = pd.read_csv(path)
     assert exported["kernel"].tolist() == policy.picks(shapes)["kernel"].tolist()
-    assert policy.pick(16, 6144, 4096).kernel == exported.at[1, "kernel"] != "vendor"
+    assert policy.pick(shapes[1]).kernel == exported.at[1, "kernel"] != "vendor"
 
     other = workbench.Problem(16, 6144, 4096, policy.scope.dtype, "ccr")
     assert policy.pick(other).kernel == "vendor"
