@@ -152,3 +152,14 @@ def test_the_store_is_needed(plant, tmp_path):
     policy = workbench.fit_policy(plant(CELLS, family="theirs.py"), "table")
     with pytest.raises(workbench.InputError, match="give the result store with --db"):
         policy.export(tmp_path / "out", "sglang-moe")
+
+
+def test_a_config_file_is_scored_by_tokens_and_not_by_rows(plant, db, write):
+    plant(
+        {shape(tokens, UP): times(m16=10, m32=20) for tokens in (1, 2)},
+        family="theirs.py",
+        experts_per_token=2,
+    )
+    entries = {"1": dict(config(16)), "2": dict(config(32))}
+    rule = write("E=8,N=128,device_name=any.json", json.dumps(entries))
+    assert workbench.score_policies(rule, db).df["latency_us"].tolist() == [10, 20]

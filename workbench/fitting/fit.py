@@ -192,7 +192,7 @@ def narrowed(matrix: Matrix, problems: ProblemSource | None) -> Matrix:
 def picks_from(catalogue: Catalogue, policy: Policy, shapes: Sequence[Shape]) -> list[Candidate]:
     """A policy's picks in the catalogue's scope. A rule picks among the catalogue's kernels."""
     bound = policy.over(catalogue) if isinstance(policy, RulePolicy) else policy
-    return picked_kernels(bound, list(map(catalogue.scope.problem, shapes)))
+    return picked_kernels(bound, list(map(catalogue.problem, shapes)))
 
 
 def _is_code(source: Any) -> bool:

@@ -22,7 +22,7 @@ from workbench.model.config import Config
 from workbench.model.errors import InputError, unknown
 from workbench.model.problem import DIMS, problem_of
 from workbench.model.reading import BASELINE, FAILURES, NO_MODE, Stage, Status
-from workbench.policies.candidate import Candidate, Shape, SizeRule, SizeRules, envelope
+from workbench.policies.candidate import Candidate, Shape, SizeRule, SizeRules, envelope, shape_of
 from workbench.policies.fitted import KernelSource
 from workbench.policies.kernel_files import aliases_of, cached_family, is_kernel_file, probed_rules
 from workbench.policies.policy import Scope
@@ -207,7 +207,10 @@ class TrainingData:
     @property
     def catalogue(self) -> Catalogue:
         """The kernels that a rule picks from when it is compared on this data."""
-        return Catalogue(self.matrix.scope, self.families, self.matrix.kernels[:-1], self.selection.barred)
+        scope, selection = self.matrix.scope, self.selection
+        rows = selection.cells.drop_duplicates(scope.dims).to_dict("records") if scope.spec.grouped else []
+        routed = {shape_of(problem): problem for problem in map(problem_of, rows)}
+        return Catalogue(scope, self.families, self.matrix.kernels[:-1], selection.barred, routed)
 
 
 def gather(selection: Selection, given: Sequence[Family], vendor: bool) -> TrainingData:

@@ -20,7 +20,7 @@ from workbench.fitting.training_data import Readings, TrainingData, single
 from workbench.formats.problems import load_problems
 from workbench.model.columns import SETTING
 from workbench.model.errors import InputError, ToolchainError, unknown
-from workbench.model.problem import DIMS, Problem, problem_of
+from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE, MODES, Status
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import Candidate, Shape, shape_of
@@ -99,11 +99,13 @@ def confirmed_trials(
         unchanged = {s.family for s in sources if families[s.family].has_source(s.source_hash)}
         barred = [kernel for kernel in catalogue.barred if kernel.family in unchanged]
         measured = [kernel for kernel in catalogue.measured if kernel.family in families]
-        catalogue = Catalogue(scope, families, measured, barred)
+        # A grouped shape is timed on the user's routing, or else on the store's.
+        given = load_problems(request.problems) if scope.spec.grouped and request.problems is not None else []
+        routed = {**catalogue.routed, **{shape_of(problem): problem for problem in given}}
+        catalogue = Catalogue(scope, families, measured, barred, routed)
         weights = _weights(request, scope, data)
         trial = request.trial(catalogue, weights, None)
-        routed = _routed(request, data) if scope.spec.grouped else {}
-        cells = [(scope.problem(s, weights[s], routed.get(s)), kernel) for s, kernel in trial.cells()]
+        cells = [(catalogue.problem(shape, weights[shape]), kernel) for shape, kernel in trial.cells()]
         timings, rows = confirm(cells, catalogue, target, request.store, seeds, kernel_timeout_s, progress)
         anew = replace(request, readings=partial(Readings, request.store, None))
         after = anew.training_data(scope) if data else None
@@ -168,13 +170,6 @@ def _specs_for_rules(request: ScoreRequest, target: Target) -> list[GemmSpec]:
     )
     typed = [p.with_dtype(choose_dtype(target, d)) for p in listed for d in filters.get("dtype", [p.dtype])]
     return [replace(p, out_dtype=out).spec for p in typed for out in filters.get("out_dtype", [p.out_dtype])]
-
-
-def _routed(request: ScoreRequest, data: TrainingData | None) -> dict[Shape, Problem]:
-    """For each grouped shape, the problem whose routing it is timed on: the user's, or else the store's."""
-    rows = data.selection.cells.drop_duplicates(list(DIMS)).to_dict("records") if data else []
-    given = [] if request.problems is None else load_problems(request.problems)
-    return {shape_of(problem): problem for problem in (*map(problem_of, rows), *given)}
 
 
 def _weights(request: ScoreRequest, scope: Scope, data: TrainingData | None) -> dict[Shape, float]:

@@ -49,7 +49,12 @@ class Catalogue:
     families: Mapping[str, Family] = field(default_factory=dict)
     measured: Sequence[Candidate] = ()
     barred: Sequence[Candidate] = ()
+    routed: Mapping[Shape, Problem] = field(default_factory=dict)
+    """The problem behind each grouped shape. A shape lacks the experts of a token, which a rule may read."""
     _found: dict[tuple[object, ...], Candidate | str] = field(default_factory=dict)
+
+    def problem(self, shape: Shape, weight: float = 1.0) -> Problem:
+        return self.scope.problem(shape, weight, self.routed.get(shape))
 
     def resolve(self, requests: Sequence[tuple[Problem, KernelRequest]]) -> list[Decision]:
         """For each request, a legal kernel with those knobs, or else the vendor's library."""
