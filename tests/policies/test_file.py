@@ -20,6 +20,20 @@ def test_released_files_keep_their_picks(path):
     assert workbench.load_policy(path).picks(rows)["kernel"].tolist() == [row["kernel"] for row in rows]
 
 
+def test_a_released_file_of_several_kinds_keeps_each_one():
+    policy = workbench.load_policy(Path(__file__).with_name("released") / "v2-set.json")
+    assert {part.scope.spec: part.selector.kind for part in policy.policies} == {
+        workbench.Problem(8, 8, 32, dtype, **options).spec: kind
+        for kind, dtype, options in [
+            ("model", "bf16", {"experts": 4, "activation": "swiglu"}),
+            ("table", "fp32", {"batch": 3}),
+            ("tree", "bf16", {"activation": "gelu", "d_operands": ["bias"]}),
+            ("table", "w4a16_int4_g32_zp", {"out_dtype": "fp16"}),
+            ("tree", "w4a16_nvfp4", {"experts": 4}),
+        ]
+    }
+
+
 @pytest.mark.parametrize("kind", ["table", "tree", "model"])
 def test_a_damaged_file_is_refused_or_still_works(plant, kind, tmp_path):
     db = plant({s: {"a": 1 + s[0] / 100, "b": 2, "vendor": 3} for s in (A, B, C)})

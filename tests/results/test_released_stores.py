@@ -15,6 +15,7 @@ import pytest
 
 import workbench
 from workbench import Problem
+from workbench.model.problem import problem_of
 from workbench.model.reading import Reading, Status
 from workbench.results.schema import MIGRATIONS, v1_spec
 from workbench.results.store import DeviceKey, KernelKey, Row, Store, problem_key
@@ -35,7 +36,30 @@ def version(db):
 
 
 def test_every_version_has_a_sample():
-    assert [version(path) for path in sorted(RELEASED.glob("*.db"))] == [*range(1, len(MIGRATIONS) + 1)]
+    assert set(map(version, RELEASED.glob("*.db"))) == {*range(1, len(MIGRATIONS) + 1)}
+
+
+def test_a_store_of_every_kind_gives_its_problems_its_resumed_rows_and_a_policy(db):
+    shutil.copyfile(RELEASED / "v2-kinds.db", db)
+    results = workbench.open_results(db, run=2)
+    assert results.df.groupby(["run", "status"]).size().to_dict() == {
+        (1, "ok"): 6,
+        (2, "ok"): 30,
+        (2, "skipped"): 2,
+    }
+    problems = set(map(problem_of, results.df.to_dict("records")))
+    assert len(problems) == 13
+    assert problems > {
+        Problem(96, 64, 128, "bf16", experts=4, experts_per_token=2, activation="swiglu"),
+        Problem(12, 32, 64, "w4a16_mxfp4", experts=3, routing=(5, 0, 7)),
+        Problem(8, 32, 64, "w4a16_nvfp4", experts=4, routing="uniform"),
+        Problem(8, 32, 64, "w4a16_int4_g32_zp", out_dtype="fp16"),
+        Problem(8, 32, 64, "fp32", batch=3),
+        Problem(8, 32, 64, "bf16", activation="gelu", d_operands=["bias"]),
+        Problem(8, 32, 64, "fp16", out_dtype="fp32", accumulate=True),
+    }
+    policy = workbench.fit_policy(db, "table", dtype="w4a16_nvfp4")
+    assert sorted(policy.shapes) == [(8, 32, 64, 1, 4), (96, 64, 128, 1, 4)]
 
 
 @each_store
