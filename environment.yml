@@ -22,6 +22,7 @@ dependencies:
   - plotly>=6.1
   - psutil>=5.9
   - pyarrow>=15
+  - pygments>=2.15
   - pyyaml>=6
   - rich>=13
   - scikit-learn>=1.4
@@ -33,6 +34,7 @@ dependencies:
   - hypothesis>=6.100
   - pytest>=8
   - pytest-timeout>=2.3
+  - pytest-xdist>=3.8
   - pip
   - pip:
       - pyjson5>=1.6.9

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from workbench.tuning.whole_model.tune import tune
     from workbench.widgets.panel import Workbench
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "InputError",
