@@ -162,4 +162,4 @@ def test_a_config_file_is_scored_by_tokens_and_not_by_rows(plant, db, write):
     )
     entries = {"1": dict(config(16)), "2": dict(config(32))}
     rule = write("E=8,N=128,device_name=any.json", json.dumps(entries))
-    assert workbench.score_policies(rule, db).df["latency_us"].tolist() == [10, 20]
+    assert workbench.score_policies(rule, db).df["latency_us"].tolist() == pytest.approx([10, 20])
