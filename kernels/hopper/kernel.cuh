@@ -22,6 +22,7 @@ struct GemmParams {
   int k_steps;     // Main-loop iterations over all of K, one stage each.
   Raster raster;
   int experts;
+  int streams_b;        // Whether L2 should give up B's lines first, since nothing reads them again soon.
   const int* offsets;   // Where each expert's rows end.
   int k_blocks;         // Scales along K, with kBlockScaled.
   const char* weights;  // With kPacked, the reshuffled B, which takes the place of x.

@@ -100,8 +100,10 @@ struct Producer {
   static constexpr Reader kReader = Reader::kThread;
   PipelineState state;
   ClusterCoord cta;
+  Eviction of_b;
 
   __device__ void load(const GemmParams& p, TileCoord tile, KRange range) {
+    of_b = p.streams_b ? Eviction::kFirst : Eviction::kNormal;
     const int width = tile.width();
     const TileStrips strips(p, tile);
 #pragma unroll 1
@@ -162,9 +164,10 @@ struct Producer {
   template <bool kIsX>
   __device__ void load_box(SmemAddr to, const TensorMap& map, int inner, int outer, int matrix) {
     constexpr int kSharers = kIsX ? kClusterCols : kClusterRows, kRankStride = kIsX ? kClusterRows : 1;
-    const auto box = box_at</*kIsB=*/kIsX == kSwap>(inner, outer, matrix);
+    constexpr bool kIsB = kIsX == kSwap;
+    const auto box = box_at<kIsB>(inner, outer, matrix);
     if constexpr (kSharers == 1) {
-      tma_load(to, map, box, full_barrier(state.stage));
+      tma_load(to, map, box, full_barrier(state.stage), kIsB ? of_b : Eviction::kNormal);
     } else {
       u32 ranks = 0;
       for (int i = 0; i < kSharers; ++i) ranks |= 1u << (cta.rank + (i - (kIsX ? cta.col : cta.row)) * kRankStride);

@@ -142,21 +142,26 @@ struct TmaCoord {
   int at[kRank];
 };
 
+// How soon L2 gives up the lines that a load brings in. These are the encodings of PTX's cache policies.
+enum class Eviction : u64 { kNormal = 0x1000000000000000, kFirst = 0x12F0000000000000 };
+
 #define TMA_LOAD(rank) "cp.async.bulk.tensor." #rank "d.shared::cluster.global.mbarrier::complete_tx::bytes"
 
 template <int kRank>
-__device__ inline void tma_load(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier) {
+__device__ inline void tma_load(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier,
+                                Eviction eviction) {
   const int* at = box.at;
+  const u64 policy = u64(eviction);
   if constexpr (kRank == 2)
-    asm volatile(TMA_LOAD(2) " [%0], [%1, {%3, %4}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]) : "memory");
+    asm volatile(TMA_LOAD(2) ".L2::cache_hint [%0], [%1, {%4, %5}], [%2], %3;"
+                 ::"r"(to), "l"(&map), "r"(barrier), "l"(policy), "r"(at[0]), "r"(at[1]) : "memory");
   else if constexpr (kRank == 3)
-    asm volatile(TMA_LOAD(3) " [%0], [%1, {%3, %4, %5}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
+    asm volatile(TMA_LOAD(3) ".L2::cache_hint [%0], [%1, {%4, %5, %6}], [%2], %3;"
+                 ::"r"(to), "l"(&map), "r"(barrier), "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2]) : "memory");
   else
-    asm volatile(TMA_LOAD(5) " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];"
-                 ::"r"(to), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4])
-                 : "memory");
+    asm volatile(TMA_LOAD(5) ".L2::cache_hint [%0], [%1, {%4, %5, %6, %7, %8}], [%2], %3;"
+                 ::"r"(to), "l"(&map), "r"(barrier), "l"(policy), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]),
+                 "r"(at[4]) : "memory");
 }
 
 // One read from L2 lands at the same address, and counts on the same barrier, in every CTA of `ranks`.

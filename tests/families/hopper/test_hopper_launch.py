@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from workbench import Problem
 from workbench.families.base import Artifact
 from workbench.families.hopper.family import HopperFamily
-from workbench.families.hopper.params import FastDivisor
+from workbench.families.hopper.params import FastDivisor, GemmParams
 from workbench.families.spaces import expand, parse_space
 from workbench.model.architecture import architecture
 from workbench.model.spec import D_OPERANDS
@@ -25,6 +25,7 @@ CASES = {
     "multicast": ("bf16", "rcr", PLAIN | {"pipeline": "cooperative", "cluster_m": 2, "raster_width": 2}),
     "transposed": ("fp16", "crr", PLAIN | {"pipeline": "pingpong", "tile_n": 64, "dependent_launch": True}),
     "swapped": ("fp8", "rcr", SWAPPED | {"pipeline": "pingpong", "raster": "m"}),
+    "streamed": ("bf16", "rcr", SWAPPED | {"pipeline": "cooperative", "tile_k": 128}),
     "split": ("int8", "rcr", PLAIN | {"pipeline": "splitk", "split_k": 2}),
     "converted": ("mxfp8", "rcr", SWAPPED | {"pipeline": "pingpong", "tile_k": 64}),
     "preshuffled": ("mxfp4", "rcr", SWAPPED | {"pipeline": "preshuffle", "tile_k": 128}),
@@ -186,3 +187,17 @@ def test_a_resized_launch_is_the_one_that_is_planned_for_its_m(case, cuda, tmp_p
         resized(operands.problem.M, large.b.data_ptr()).launch(addresses, cuda.stream)
         FAMILY.bind(artifact, operands)()
         assert cuda.launches.pop() == cuda.launches.pop()
+
+
+@pytest.mark.parametrize(
+    ("n", "m", "streamed"), [(65536, 16, True), (65536, 17, False), (32768, 16, False)], ids=str
+)
+def test_only_a_layer_evicts_large_weights_that_it_reads_once(n, m, streamed, cuda, tmp_path):
+    artifact, _ = artifact_and_operands("streamed", tmp_path)
+    problem, arrays = Problem(m, n, 288, "bf16", d_operands=D_OPERANDS), TorchArrays("cpu")
+    tensors = {name: arrays.empty(each.stored_shape, each.dtype) for name, each in problem.tensors().items()}
+    operands = as_operands(problem, tensors, tensors["out"])
+    addresses = {name: tensor.data_ptr() for name, tensor in operands.by_name().items()}
+    FAMILY.resizer(artifact, operands)(m, addresses["a"]).launch(addresses, cuda.stream)
+    FAMILY.bind(artifact, operands)()
+    assert [GemmParams.from_buffer_copy(each.params).streams_b for each in cuda.launches] == [streamed, False]

@@ -68,7 +68,7 @@ class HopperFamily(Family):
     layouts = LAYOUTS
     adds_d_operands = True
     features = FEATURES
-    launch_version = 3
+    launch_version = 4
 
     def __init__(self) -> None:
         super().__init__(Sources.of_folder(bundled("kernels", "hopper")))

@@ -29,6 +29,8 @@ from workbench.toolchains.triton_compiler import TENSOR_MAP_BYTES
 
 _CONVERT_THREADS = 256
 _RESHUFFLE_CTAS_PER_STRIP = 8
+_L2_RESIDENT_BYTES = 25 * 2**20
+"""The most that can stay in L2, whose two halves each keep their own copy of the data."""
 _geometry = lru_cache(maxsize=4096)(Geometry.of)
 
 
@@ -122,13 +124,18 @@ def rebindable(artifact: Artifact, like: Operands) -> RebindableLaunch:
 
 
 def resizer(artifact: Artifact, like: Operands) -> Resizer | None:
-    """Plans the launch once. Another M then only changes the grid, and the tensor maps of A and C."""
+    """Plans the launch once. Another M then only changes the grid, and the tensor maps of A and C.
+
+    It is for a model's layer. Weights that are read once, and could not stay in L2, are evicted first, which
+    leaves the cache to the activations. A sweep must not do that: its rotating copies of A would stay warm.
+    """
     g, problem, device = _geometry(artifact.config, artifact.spec), like.problem, like.out.device.index
     if g.mx_bits or g.packed or problem.batch > 1 or problem.layout[0] == "c":
         return None
     (kernel,), n = _plan(artifact, g, problem, device), like.out.shape[-1]
     _, resident_clusters = _load(artifact.folder, "gemm", g.threads, g.shared_bytes, g.cluster_size, device)
     planned = bytes(kernel.filled(like.by_name()))
+    streams_up_to = artifact.config["tile_m"] * (problem.tensors()["b"].nbytes > _L2_RESIDENT_BYTES)
     writers = [
         (at, encode.for_any_rows()) for at, (name, encode) in kernel.tensor_maps.items() if name != "b"
     ]
@@ -137,6 +144,7 @@ def resizer(artifact: Artifact, like: Operands) -> Resizer | None:
         params, places = gpu_driver.aligned(GemmParams), Addresses()
         ctypes.memmove(start := ctypes.addressof(params), planned, len(planned))
         params.rows, params.cols, params.raster, ctas = _grid(g, problem, m, n, resident_clusters)
+        params.streams_b = m <= streams_up_to
         for at, write in writers:
             write(start + at, address, m)
         kernel.locate(params, places)

@@ -43,13 +43,13 @@ class GemmParams(Structure):
     _fields_ = (
         *_fields(c_int32, "rows", "cols", "k_steps"),
         ("raster", Raster),
-        ("experts", c_int32),
+        *_fields(c_int32, "experts", "streams_b"),
         ("offsets", c_uint64),
         ("k_blocks", c_int32),
         ("weights", c_uint64),
         *_fields(c_uint32, "slabs_per_strip", "row_factor_bytes"),
         *_fields(c_uint64, "out_elements", "x_scale", "y_scale", "x_bias", "y_bias", "residual"),
-        ("_padding", c_ubyte * 48),  # A tensor map is aligned to 64 bytes.
+        ("_padding", c_ubyte * 40),  # A tensor map is aligned to 64 bytes.
         *_fields(_TensorMap, "x", "y", "out", "out_tail"),
     )
 

@@ -41,8 +41,13 @@ def tensor_maps(
     def of_input(name: str, lines: int, transposed: bool, sharers: int) -> tuple[str, Encoder]:
         """A box is one CTA's share of a slice."""
         box = (g.slice_k // sharers, MMA_ROWS) if transposed else (lines // sharers, g.slice_k)
-        gated = g.gated and name == (x if g.swap else y)
-        return name, (_gate_and_up if gated else _matrices)(specs[name], box, gpu_driver.SWIZZLE_128B)
+        is_b = name == (x if g.swap else y)
+        # Fetching 256 bytes at a time gives a stage of one slice a head start on the next. Where a stage
+        # takes both slices anyway, it slows a stream of weights by 1% to 4%.
+        streams = is_b and g.swap and g.slices > 1 and not transposed
+        promotion = gpu_driver.L2_PROMOTION_128B if streams else gpu_driver.L2_PROMOTION_256B
+        axes = _gate_and_up if g.gated and is_b else _matrices
+        return name, axes(specs[name], box, gpu_driver.SWIZZLE_128B, promotion)
 
     narrows = g.width_step < g.cols
     maps = {"y": of_input(y, g.width_step, g.transposed_y, 1 if narrows else g.cluster_rows)}
@@ -53,26 +58,23 @@ def tensor_maps(
             box = (cols, g.mma_rows) if g.swap else (g.mma_rows, cols)
             narrow = gpu_driver.SWIZZLE_64B if g.swap else gpu_driver.SWIZZLE_NONE
             swizzle = gpu_driver.SWIZZLE_128B if 2 * box[1] == SLICE_BYTES else narrow
-            maps[field] = ("out", _matrices(specs["out"], box, swizzle))
+            maps[field] = ("out", _matrices(specs["out"], box, swizzle, gpu_driver.L2_PROMOTION_256B))
     return maps
 
 
-def _matrices(spec: TensorSpec, box: tuple[int, int], swizzle: int) -> Encoder:
+def _matrices(spec: TensorSpec, box: tuple[int, int], swizzle: int, promotion: int) -> Encoder:
     """For a dense matrix, or a stack of them. A box lies in one matrix."""
     shape = spec.stored_shape
     strides = (shape[-2] * shape[-1], shape[-1], 1)[-len(shape) :]
-    return _encoder(spec, shape, strides, (1,) * (len(shape) - 2) + box, swizzle)
+    return Encoder(shape, strides, (_element(spec), (1,) * (len(shape) - 2) + box, swizzle, promotion))
 
 
-def _gate_and_up(spec: TensorSpec, box: tuple[int, int], swizzle: int) -> Encoder:
+def _gate_and_up(spec: TensorSpec, box: tuple[int, int], swizzle: int, promotion: int) -> Encoder:
     """For a gated B, so that one box brings 8 rows of the gate and the same 8 of up in turn."""
     *stack, n, k = spec.shape
     shape, strides = (math.prod(stack), n // 16, 2, 8, k), (n * k, 8 * k, n // 2 * k, k, 1)
-    return _encoder(spec, shape, strides, (1, box[0] // 16, 2, 8, box[1]), swizzle)
+    return Encoder(shape, strides, (_element(spec), (1, box[0] // 16, 2, 8, box[1]), swizzle, promotion))
 
 
-def _encoder(
-    spec: TensorSpec, shape: tuple[int, ...], strides: tuple[int, ...], box: tuple[int, ...], swizzle: int
-) -> Encoder:
-    settings = (f"u{BITS[spec.dtype]}", box, swizzle, gpu_driver.L2_PROMOTION_256B)
-    return Encoder(shape, strides, settings)
+def _element(spec: TensorSpec) -> str:
+    return f"u{BITS[spec.dtype]}"

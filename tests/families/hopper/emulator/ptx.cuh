@@ -99,7 +99,8 @@ u32 fp8x2_to_bf16x2(unsigned short two);
 void tma_load(SmemAddr to, const TensorMap& map, const int* first, int rank, SmemAddr barrier);
 void tma_store(const TensorMap& map, const int* first, int rank, SmemAddr from);
 template <int kRank> void tma_store(const TensorMap& map, TmaCoord<kRank> box, SmemAddr from) { tma_store(map, box.at, kRank, from); }
-template <int kRank> void tma_load(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier) { tma_load(to, map, box.at, kRank, barrier); }
+enum class Eviction { kNormal, kFirst };
+template <int kRank> void tma_load(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier, Eviction = {}) { tma_load(to, map, box.at, kRank, barrier); }
 template <int kRank>
 void tma_load_multicast(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier, unsigned short ranks) {
   for (int rank = 0; rank < 16; ++rank)
