@@ -2,6 +2,7 @@ import json
 import warnings
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 
 import workbench
@@ -230,3 +231,23 @@ def test_accelerate_asks_only_for_what_was_tuned(quick_sweeps, db):
         before = model(tokens := torch.arange(3)[None]).logits
         workbench.accelerate(model, policy)
         torch.testing.assert_close(model(tokens).logits, before)
+
+
+def test_picks_between_the_measured_sizes_follow_the_waves(card, db, tmp_path):
+    measured, n, k = (512, 768, 1024, 1536, 2048), 4096, 8192
+    policy = workbench.tune([Problem(m, n, k, "bf16") for m in measured], refine=0, db=db, progress=False)
+    loaded = workbench.load_policy(policy.export(tmp_path / "policy.json")[0])
+    assert "Estimated, not measured: " in repr(loaded)
+    assert "Fitted on 5 shapes" in repr(loaded)
+    assert "Warning" not in repr(loaded)
+
+    def speedup(m, picked_at):
+        problem = Problem(m, n, k, "bf16")
+        return time_us(problem, {}) / time_us(problem, loaded.pick(Problem(picked_at, n, k, "bf16")).knobs)
+
+    between = range(513, 2048, 7)
+    by_next_larger = [speedup(m, next(each for each in measured if each >= m)) for m in between]
+    assert min(by_next_larger) < 0.85
+    assert min(speedup(m, m) for m in between) > 0.96
+    (table,) = policy.export(tmp_path / "table.csv")
+    assert len(pd.read_csv(table, comment="#")) > len(measured)

@@ -18,6 +18,7 @@ from workbench.policies.fitted import (
     Efficiency,
     FittedPolicy,
     KernelSource,
+    estimated_rows,
     is_tabulated,
     table_warning,
     tabulated,
@@ -75,7 +76,7 @@ def export(
         )
     if format == "csv":
         table = policy.selector.rows if isinstance(policy.selector, TableSelector) else ()
-        shapes = shapes or list(table if is_tabulated(policy) else policy.shapes)
+        shapes = shapes or list(table if is_tabulated(policy) or estimated_rows(policy) else policy.shapes)
     if shapes is not None:
         policy = tabulated(policy, shapes)
     if format == "csv":

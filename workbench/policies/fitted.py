@@ -1,6 +1,7 @@
 """A fitted policy: a selector, with where it came from and how well it did on shapes that it had not seen."""
 
 import html
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -226,11 +227,13 @@ def description(policy: FittedPolicy) -> list[str]:
     selector, groups = policy.selector, len({shape[1:3] for shape in policy.shapes})
     leaves = f" in {len(selector.leaves)} leaves" if isinstance(selector, TreeSelector) else ""
     vendor = policy.recipe.vendor and not policy.scope.reference_only
+    estimated = len(estimated_rows(policy))
     return [
         f"A {selector.kind} of {counted(len(selector.kernels), 'kernel')}{leaves}, for {policy.scope}",
         f"Kernel source: {'; '.join(map(str, policy.sources))}",
         f"Fitted on {counted(len(policy.shapes), 'shape')} in {counted(groups, '(N, K) group')}, "
         f"{'with' if vendor else 'without'} the vendor's library competing",
+        *[f"Estimated, not measured: {counted(estimated, 'row')} between those shapes"] * bool(estimated),
     ]
 
 
@@ -243,8 +246,22 @@ def is_tabulated(policy: FittedPolicy) -> bool:
     """Whether it is a table of another policy's picks, as opposed to the one that was fitted."""
     table = policy.selector
     return isinstance(table, TableSelector) and (
-        policy.recipe.kind != table.kind or set(table.rows) != set(policy.shapes)
+        policy.recipe.kind != table.kind or set(table.rows) != {*policy.shapes, *estimated_rows(policy)}
     )
+
+
+def estimated_rows(policy: FittedPolicy) -> list[Shape]:
+    """A fitted table's rows for an M between two measured ones. `tune` adds them."""
+    if not isinstance(policy.selector, TableSelector) or policy.recipe.kind != policy.selector.kind:
+        return []
+    measured = defaultdict(list)
+    for shape in policy.shapes:
+        measured[shape[1:]].append(shape[0])
+    return [
+        shape
+        for shape in policy.selector.rows
+        if (ms := measured.get(shape[1:])) and min(ms) < shape[0] < max(ms) and shape[0] not in ms
+    ]
 
 
 def own_validation(policy: FittedPolicy) -> Validation:

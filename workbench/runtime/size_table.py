@@ -17,7 +17,7 @@ from workbench.model.errors import WorkbenchError
 from workbench.model.problem import Problem
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import VENDOR, Candidate, SizeRule, shape_of
-from workbench.policies.fitted import FittedPolicy
+from workbench.policies.fitted import FittedPolicy, estimated_rows
 from workbench.policies.policy import Policy, picked_kernels
 from workbench.runtime.kernels import (
     Built,
@@ -67,7 +67,7 @@ class SizeTable:
         self._policy, self._dim, self.device = policy, dim, device
         self._arch = describe(device)[1]
         axis, own = "MNK".index(dim), shape_of(problem_at(1))
-        fitted = policy.shapes if isinstance(policy, FittedPolicy) else ()
+        fitted = (*policy.shapes, *estimated_rows(policy)) if isinstance(policy, FittedPolicy) else ()
         measured = {s[axis] for s in fitted if (*s[:axis], 1, *s[axis + 1 :]) == own}
         self.is_guessed = isinstance(policy, FittedPolicy) and bool(policy.borrowed_from or not measured)
         """Whether the policy was fitted without this layer's GEMM, at any size."""

@@ -74,10 +74,7 @@ class Search:
 
     def guide(self, top_k: int) -> None:
         """Measures each problem's `top_k` kernels of least predicted cost, or all if there are few more."""
-        shares = _shares(self._passes)
-        # What matters most for its cost goes first, in case the time runs out.
-        problems = sorted(shares, key=lambda each: -shares[each] / (_SET_UP_FLOPS + each.flops))
-        problems = [problem for problem in problems if problem in self._tried]
+        problems = _by_worth(self._tried, self._passes)
         models = self._cost_models([p for p in problems if len(self._legal[p]) > 2 * top_k])
         if self.stopped:
             return
@@ -188,7 +185,7 @@ class Search:
         return fit_cost_model(matrix)
 
     def _worth_refining(self) -> list[Problem]:
-        """The problems that take most of a pass. Those that lead the baseline least have most to gain."""
+        """The problems that take most of a pass."""
         jobs = {problem: job for problem, job in self._jobs(self._tried).items() if _leaders(job)}
         best_us = {problem: min(_leaders(job).values()) for problem, job in jobs.items()}
         chosen: dict[Problem, None] = {}
@@ -199,7 +196,7 @@ class Search:
                 if left > 0:
                     chosen[problem] = None
                 left -= time_us
-        return sorted(chosen, key=lambda each: jobs[each].best_us().get(BASELINE, 0) / best_us[each])
+        return _by_worth(chosen, self._passes)
 
     def _jobs(self, problems: Iterable[Problem]) -> dict[Problem, Job]:
         """What the store has of the kernels that were chosen for each problem so far, and what is left."""
@@ -253,14 +250,14 @@ def _leaders(job: Job) -> dict[Kernel, float]:
     }
 
 
-def _shares(passes: Passes) -> dict[Problem, float]:
-    """Each problem's share of its pass's FLOPs, summed over the passes that run it."""
+def _by_worth(problems: Iterable[Problem], passes: Passes) -> list[Problem]:
+    """In case the time runs out: first those with the largest share of a pass's FLOPs, for their cost."""
     shares: dict[Problem, float] = defaultdict(float)
     for calls in passes:
         total = sum(count * problem.flops for problem, count in calls.items()) or 1
         for problem, count in calls.items():
             shares[problem] += count * problem.flops / total
-    return shares
+    return sorted(problems, key=lambda each: -shares[each] / (_SET_UP_FLOPS + each.flops))
 
 
 def _sample(problems: Sequence[Problem]) -> list[Problem]:

@@ -19,6 +19,7 @@ from workbench.policies.candidate import VENDOR, first_legal, shape_of
 from workbench.policies.fitted import FittedPolicy, Recipe
 from workbench.policies.policy import Scope
 from workbench.policies.selectors.table import TableSelector
+from workbench.tuning.whole_model.between import rows_between
 from workbench.tuning.whole_model.report import NO_KERNEL, NOT_MEASURED, TUNED
 
 _RECIPE = Recipe("table")
@@ -71,6 +72,7 @@ class KindTable:
         if validation.picks:
             validation = replace(validation, picks=validation.picks | dict.fromkeys(left, VENDOR))
         shapes, barred = tuple(table.rows), data.selection.barred
+        table = TableSelector(table.rows | rows_between(table, matrix))
         self.policy = FittedPolicy(
             table.kind, scope, table, data.sources, _RECIPE, shapes, validation, barred
         )

@@ -39,7 +39,7 @@ from workbench.tuning.whole_model.search import Search, Stage
 from workbench.tuning.whole_model.tables import KindTable, LayerResult
 
 DEFAULT_TOKENS = (1, 8, 16, 32, 48, 64, 96, 128, 192, *range(256, 1025, 128), 1536, 2048, 3072, 4096)
-"""A table's row serves each M up to its own. The best tile changes with each 128 rows, up to about 1024."""
+"""The best tile changes with each 128 rows, up to about 1024."""
 REFINE_UNTIL_S = 150
 """With no time budget, refinement stops this long after the start."""
 
