@@ -12,7 +12,7 @@ from workbench.families.registry import builtin_family
 from workbench.model.architecture import architecture
 from workbench.model.config import Config
 from workbench.policies.loading import bundled_policies, bundled_policy
-from workbench.policies.rules.rules import family_rejection
+from workbench.policies.rules.catalogue import family_rejection
 
 KINDS = [{"activation": "swiglu"}, {"d_operands": ["bias"]}, {}, {"experts": 4}]
 SPACE = {"tile_m": 48, "tile_n": 64, "micro_n": 16, "pipeline": "pack_ab"}

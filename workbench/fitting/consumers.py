@@ -19,7 +19,7 @@ from workbench.model.datatypes import FP8_BLOCK
 from workbench.model.errors import InputError
 from workbench.policies.candidate import Candidate, Shape, SizeRule, shape_text
 from workbench.policies.fitted import Efficiency, FittedPolicy, description, table_warning, warning_lines
-from workbench.policies.kernel_files import limits
+from workbench.policies.kernel_files import is_kernel_file, limits
 from workbench.policies.policy import Scope
 from workbench.policies.rules import aiter_triton, vllm
 
@@ -28,7 +28,7 @@ FORMATS = ("vllm", "sglang", AITER)
 SIDE_FILE = "gemm_workbench.{}.{}.txt"
 """The provenance beside the configs. The consumers' tools would take a .json file for a config."""
 
-Store = str | os.PathLike[str] | None
+StorePath = str | os.PathLike[str] | None
 Picks = Mapping[int, Candidate]
 """The kernel for each M."""
 
@@ -61,7 +61,7 @@ _BOUNDED = _Lookup("AITER's lookup by bounds on M", _bounded_entries, aiter_trit
 
 
 def config_texts(
-    policy: FittedPolicy, consumer: str, folder: Path, shapes: Sequence[Shape], db: Store
+    policy: FittedPolicy, consumer: str, folder: Path, shapes: Sequence[Shape], db: StorePath
 ) -> dict[Path, str]:
     """A config file for each (N, K), and the side file."""
     scope, is_aiter = policy.scope, consumer == AITER
@@ -113,7 +113,7 @@ def check_export(policy: FittedPolicy, consumer: str, folder: Path, dtypes: Coll
             f"{consumer} configs go in a folder, under names that it sets; {folder} is no folder"
         )
     families = list(dict.fromkeys(source.family for source in policy.sources))
-    if policy.scope.dtype not in dtypes or len(families) != 1 or not families[0].endswith(".py"):
+    if policy.scope.dtype not in dtypes or len(families) != 1 or not is_kernel_file(families[0]):
         raise InputError(
             f"{consumer} configs are for one kernel file of yours in {' or '.join(dtypes)}, "
             f"and this policy timed {', '.join(families)} in {policy.scope.dtype}"
@@ -136,14 +136,20 @@ def consumer_knobs(policy: FittedPolicy, consumer: str, kernel: Candidate) -> di
     return {knob: named[knob] for knob in allowed if knob in named}
 
 
+def fits_scales(knobs: Mapping[str, Any], scale_block: int | None) -> bool:
+    """The servers' kernels apply one block scale in each step along K, so a step must divide the block."""
+    depth: int = knobs["BLOCK_SIZE_K"]
+    return depth > 0 and (scale_block or depth) % depth == 0
+
+
 def _usable_pick(
     policy: FittedPolicy, shape: Shape, knobs: Mapping[Candidate, Mapping[str, Any]], scale_block: int | None
 ) -> Candidate:
     """The first kernel in the policy's ranking that the consumer's lookup and its kernel can use."""
     for kernel in policy.selector.rank(shape)[0]:
-        depth, rule = knobs[kernel]["BLOCK_SIZE_K"], kernel.sizes[0]
-        any_m = rule == SizeRule() and kernel.only is None and all(s[1:] != shape[1:] for s in kernel.never)
-        if depth > 0 and (scale_block or depth) % depth == 0 and any_m and kernel.admits(shape):
+        unlisted = kernel.only is None and all(s[1:] != shape[1:] for s in kernel.never)
+        any_m = kernel.sizes[0] == SizeRule() and unlisted
+        if fits_scales(knobs[kernel], scale_block) and any_m and kernel.admits(shape):
             return kernel
     depth_rule = f", and its BLOCK_SIZE_K must divide {scale_block}" * bool(scale_block)
     raise InputError(
@@ -152,7 +158,7 @@ def _usable_pick(
     )
 
 
-def measured(policy: FittedPolicy, db: str | os.PathLike[str]) -> tuple[Matrix, pd.DataFrame]:
+def measured_times(policy: FittedPolicy, db: str | os.PathLike[str]) -> tuple[Matrix, pd.DataFrame]:
     """The store's times of the policy's kernel file, and all its rows. Barred configs have no times."""
     readings = Readings(db)
     if policy.scope not in readings.scopes():
@@ -163,11 +169,11 @@ def measured(policy: FittedPolicy, db: str | os.PathLike[str]) -> tuple[Matrix, 
 
 
 def _lookup_scores(
-    policy: FittedPolicy, picks: Mapping[Shape, Picks], lookup: _Lookup, db: Store
+    policy: FittedPolicy, picks: Mapping[Shape, Picks], lookup: _Lookup, db: StorePath
 ) -> list[str]:
     if db is None:
         return [f"Efficiency under {lookup.name}: not scored, as no result store was given"]
-    matrix, _ = measured(policy, db)
+    matrix, _ = measured_times(policy, db)
     matrix = matrix.take(np.array([shape[1:] in picks for shape in matrix.shapes], bool))
 
     def efficiency(shape: Shape, withheld: bool) -> float:

@@ -19,9 +19,9 @@ from workbench.policies.fitted import (
     FittedPolicy,
     KernelSource,
     estimated_rows,
-    is_tabulated,
     table_warning,
     tabulated,
+    tabulated_shapes,
 )
 from workbench.policies.kernel_files import is_kernel_file, limits
 from workbench.policies.policy import Policy, Scope, picked_kernels, warn
@@ -63,7 +63,7 @@ def export(
     shapes = None if problems is None else _shapes(policy.scope, problems)
     if format in moe_configs.FORMATS:  # Its configs come from the store, and it checks them itself.
         return write_files(moe_configs.config_texts(policy, format, path, shapes or policy.shapes, db), force)
-    # The policy file of a new fit needs no second warning, and `matmul` checks what an old one picks.
+    # A policy file gets no warning: its fit has given one, and `matmul` checks the picks of an older file.
     for sentence in limits(policy.selector.kernels) if format != "json" else ():
         warn(sentence)
     if format in consumers.FORMATS:
@@ -76,7 +76,8 @@ def export(
         )
     if format == "csv":
         table = policy.selector.rows if isinstance(policy.selector, TableSelector) else ()
-        shapes = shapes or list(table if is_tabulated(policy) or estimated_rows(policy) else policy.shapes)
+        has_other_rows = tabulated_shapes(policy) or estimated_rows(policy)
+        shapes = shapes or list(table if has_other_rows else policy.shapes)
     if shapes is not None:
         policy = tabulated(policy, shapes)
     if format == "csv":
@@ -85,7 +86,7 @@ def export(
     else:
         text = policy_text(policy) if format == "json" else _CODE[format](Program.of(policy))
     written = write_files({path: text}, force)
-    if shapes is not None and is_tabulated(policy):
+    if shapes is not None and tabulated_shapes(policy):
         own = f"The table's own held-out efficiency is {policy.held_out or 'unknown'}"
         warn(f"{table_warning(policy.recipe.kind, len(shapes))}. {own}")
     return written

@@ -22,11 +22,13 @@ from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import Candidate, Shape, first_legal, shape_of
-from workbench.policies.fitted import FittedPolicy, Recipe, Selector
+from workbench.policies.fitted import FittedPolicy, Recipe
 from workbench.policies.loading import PolicySource, read_unbound
 from workbench.policies.policy import Policy, Scope, picked_kernels, warn
 from workbench.policies.policy_set import fitted_in
-from workbench.policies.rules.rules import Catalogue, RulePolicy
+from workbench.policies.rules.catalogue import Catalogue
+from workbench.policies.rules.rules import RulePolicy
+from workbench.policies.selectors import Selector
 
 TREE_KERNELS = 16
 FILTERS = ("device", "cu_count", "mode", *GemmSpec("", "").options, "batched", "grouped")

@@ -21,7 +21,8 @@ from workbench.model.problem import MAX_SIZE
 from workbench.model.routing import MAX_EXPERTS
 from workbench.numerics.arrays import Array
 from workbench.policies.candidate import VENDOR, Candidate, Shape, first_legal, reachable
-from workbench.policies.fitted import Efficiency, Recipe, Selector, Validation
+from workbench.policies.fitted import Efficiency, Recipe, Validation
+from workbench.policies.selectors import Selector
 from workbench.policies.selectors.model import CostModel, ModelSelector
 from workbench.policies.selectors.table import TableSelector
 from workbench.policies.selectors.tree import TreeSelector

@@ -147,11 +147,10 @@ class Losses:
         return replace(self, kernels=tuple(self.kernels[j] for j in kept), values=self.values[:, kept])
 
     def __add__(self, other: "Losses") -> "Losses":
-        weights, values = (
-            np.concatenate([self.weights, other.weights]),
-            np.vstack([self.values, other.values]),
+        weights = np.concatenate([self.weights, other.weights])
+        return Losses(
+            self.shapes + other.shapes, self.kernels, weights, np.vstack([self.values, other.values])
         )
-        return Losses(self.shapes + other.shapes, self.kernels, weights, values)
 
     def with_fallback(self) -> Array:
         """`values`, with the shape's median loss where a kernel is illegal, since another then takes over."""

@@ -65,7 +65,7 @@ class _LayerTimes:
 
 
 def config_texts(
-    policy: FittedPolicy, format: str, folder: Path, shapes: Sequence[Shape], db: consumers.Store
+    policy: FittedPolicy, format: str, folder: Path, shapes: Sequence[Shape], db: consumers.StorePath
 ) -> dict[Path, str]:
     """A config file for each layer, and the side file."""
     scope, source, server = policy.scope, policy.sources[-1], format.removesuffix("-moe")
@@ -80,7 +80,7 @@ def config_texts(
             f"{format} chooses each config by the summed time of a layer's two GEMMs, which a policy does "
             "not hold: give the result store with --db (db=)"
         )
-    matrix, cells = consumers.measured(policy, db)
+    matrix, cells = consumers.measured_times(policy, db)
     wanted = set(shapes).intersection(matrix.shapes)
     if absent := [shape for shape in shapes if shape not in wanted]:
         raise InputError(f"{db} has no time of {source.family} for {shape_text(absent[0])}; sweep it first")
@@ -91,7 +91,7 @@ def config_texts(
 
     family = cached_family(source.family, source.source_hash)
     with closing(RaggedChecks(scope, {source.family: family} if family else {})) as checks:
-        chooser = _Chooser(policy, format, cells, checks, warnings)
+        chooser = _ConfigChooser(policy, format, cells, checks, warnings)
         picks = {layer: chooser.picks(each) for layer, each in times.items()}
 
     device = vllm.device_name(server, scope.device, scope.arch)
@@ -116,15 +116,15 @@ def config_texts(
     return consumers.with_side_file(folder, files, consumers.SIDE_FILE.format(format, device), about)
 
 
-def _layers(problems: Sequence[Problem], warnings: list[str]) -> dict[vllm.Layer, Gemms]:
+def _layers(problems: Sequence[Problem], warnings: list[str]) -> dict[vllm.MoeLayer, Gemms]:
     """Sorts grouped problems into layers. A count of tokens that has only one of the GEMMs is left out."""
     by_weight: dict[_Weight, dict[int, Problem]] = {}
     for problem in problems:
         weight = (problem.experts, problem.experts_per_token, problem.N, problem.K)
         by_weight.setdefault(weight, {})[problem.tokens] = problem
-    layers: dict[vllm.Layer, Gemms] = {}
+    layers: dict[vllm.MoeLayer, Gemms] = {}
     for up, down in _pairs({weight: next(iter(own.values())) for weight, own in by_weight.items()}):
-        layer, firsts, seconds = vllm.Layer(down[0], down[3]), by_weight[up], by_weight[down]
+        layer, firsts, seconds = vllm.MoeLayer(down[0], down[3]), by_weight[up], by_weight[down]
         if layer in layers:
             raise InputError(f"two different layers would share the file for {layer}; {_ADVICE}")
         layers[layer] = {
@@ -157,7 +157,7 @@ def _pairs(examples: Mapping[_Weight, Problem]) -> Iterator[tuple[_Weight, _Weig
 
 
 @dataclass(frozen=True)
-class _Chooser:
+class _ConfigChooser:
     """Finds the fastest configs that a server can use at any count of tokens, since it has no fallback."""
 
     policy: FittedPolicy
@@ -196,9 +196,8 @@ class _Chooser:
         return self.policy.scope.spec.b.block_k
 
     def _fits_scales(self, kernel: Candidate) -> bool:
-        """The servers' kernels apply one block scale in each step along K."""
-        depth = consumers.consumer_knobs(self.policy, self.format, kernel)["BLOCK_SIZE_K"]
-        return depth > 0 and (self._scale_block or depth) % depth == 0
+        knobs = consumers.consumer_knobs(self.policy, self.format, kernel)
+        return consumers.fits_scales(knobs, self._scale_block)
 
     def _passes_nearby(self, kernel: Candidate, gemms: Sequence[Problem]) -> bool:
         """Checks the kernel at the next odd count of tokens. Sweeps mostly have round ones."""
@@ -216,7 +215,7 @@ class _Chooser:
         return True
 
 
-def _file_names(server: str, layer: vllm.Layer, device: str, dtype: str, compiler: str) -> list[str]:
+def _file_names(server: str, layer: vllm.MoeLayer, device: str, dtype: str, compiler: str) -> list[str]:
     """Where the server looks for a layer's file, below the folder that its environment variable names."""
     name = vllm.moe_file_name(server, layer, device, dtype)
     if server == "vllm":
@@ -228,7 +227,7 @@ def _file_names(server: str, layer: vllm.Layer, device: str, dtype: str, compile
     return [f"{folder}/{each}" for each in (name, *per_channel)]
 
 
-def _lookup_scores(layer: vllm.Layer, times: _LayerTimes, picks: Mapping[int, Candidate]) -> list[str]:
+def _lookup_scores(layer: vllm.MoeLayer, times: _LayerTimes, picks: Mapping[int, Candidate]) -> list[str]:
     """Efficiencies of summed times. A withheld entry shows what a count of tokens between two keys loses."""
 
     def summary(values: Sequence[float]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import cache, cached_property
-from math import prod
+from math import isqrt, prod
 
 import numpy as np
 
@@ -31,10 +31,11 @@ from workbench.policies.candidate import (
     first_legal,
     shape_text,
 )
-from workbench.policies.fitted import Selector, Validation
+from workbench.policies.fitted import Validation
 from workbench.policies.kernel_checks import HUNG, CannotCheckError, Checker
 from workbench.policies.kernel_files import caveats, is_kernel_file
 from workbench.policies.policy import Scope, warn
+from workbench.policies.selectors import Selector
 from workbench.toolchains.devices import architecture_of, cpu_device, survey_gpus
 
 _SPARE_KERNELS = 32
@@ -244,11 +245,8 @@ class _Search:
 
     def _holds(self, axis: int, rule: SizeRule) -> bool:
         """Tries remainders of every alignment after whole tiles, sizes below a tile, and large sizes."""
-        step, lowest, whole = (
-            rule.multiple_of,
-            _round_up(rule.minimum, rule.multiple_of),
-            self._whole(axis, rule),
-        )
+        step = rule.multiple_of
+        lowest, whole = _round_up(rule.minimum, step), self._whole(axis, rule)
         remainders = [
             step << shift for shift in range(8) if shift < 2 or step << shift <= min(whole, _ALIGNMENT)
         ]
@@ -294,12 +292,10 @@ def _round_up(size: int, step: int) -> int:
 
 def _primes(number: int) -> Iterator[int]:
     """Its distinct prime factors."""
-    factor = 2
-    while factor * factor <= number:
+    for factor in range(2, isqrt(number) + 1):
         if number % factor == 0:
             yield factor
         while number % factor == 0:
             number //= factor
-        factor += 1
     if number > 1:
         yield number

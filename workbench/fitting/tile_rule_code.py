@@ -16,7 +16,8 @@ from workbench.policies.candidate import ANY_SIZES, VENDOR, Candidate, Ranking, 
 from workbench.policies.fitted import KernelSource, warning_lines
 from workbench.policies.kernel_files import aliases_of, caveats, is_kernel_file
 from workbench.policies.policy import warn
-from workbench.policies.rules.rules import Catalogue, RulePolicy, TileRule, tile_request
+from workbench.policies.rules.catalogue import Catalogue, tile_request
+from workbench.policies.rules.rules import RulePolicy, TileRule
 from workbench.policies.rules.tile_rules import LONG_LADDER, SHORT_K, SHORT_LADDER, Profile, profile_for
 
 _LARGE, _SMALL = (4096,) * 3, (256,) * 3

@@ -26,7 +26,7 @@ from workbench.policies.candidate import Candidate, Shape, SizeRule, SizeRules, 
 from workbench.policies.fitted import KernelSource
 from workbench.policies.kernel_files import aliases_of, cached_family, is_kernel_file, probed_rules
 from workbench.policies.policy import Scope
-from workbench.policies.rules.rules import Catalogue
+from workbench.policies.rules.catalogue import Catalogue
 from workbench.policies.size_rules import declared_rules, kind_rules
 from workbench.results import frames
 from workbench.results.database import reading
@@ -45,7 +45,7 @@ _WRONG = (Status.MISMATCH, Status.ZERO)
 
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class ScopeRows:
     """A store's rows for one scope."""
 
     scope: Scope
@@ -116,7 +116,7 @@ class Readings:
         rows = self._filtered(filters).drop_duplicates(_SCOPE).to_dict("records")
         return [Scope.of(problem_of(row), *(row[name] for name in SETTING)) for row in rows]
 
-    def select(self, scope: Scope, family: str | Sequence[str] | None = None) -> Selection:
+    def select(self, scope: Scope, family: str | Sequence[str] | None = None) -> ScopeRows:
         cells = _within(self._filtered({"family": family}), scope)
         cells = cells.sort_values(["last_run", "time"], kind="stable")
         # Only the newest source and compiler count, since older kernels can no longer be built.
@@ -124,7 +124,7 @@ class Readings:
         newest = cells.groupby([*DIMS, "family"], sort=False)[list(versions)].transform("last")
         alike = (self._history["arch"] == scope.arch) & (self._history["dtype"] == scope.dtype)
         cells = cells[(versions == newest).all(axis=1)]
-        return Selection(scope, _over_routings(cells) if scope.spec.grouped else cells, self._history[alike])
+        return ScopeRows(scope, _over_routings(cells) if scope.spec.grouped else cells, self._history[alike])
 
     def _filtered(self, filters: Mapping[str, Any]) -> pd.DataFrame:
         rows = self._cells
@@ -198,7 +198,7 @@ def _kernel_sources(rows: pd.DataFrame) -> list[tuple[str, str]]:
 
 @dataclass(frozen=True, eq=False)
 class TrainingData:
-    selection: Selection
+    selection: ScopeRows
     families: Mapping[str, Family]
     """The families whose code is at hand."""
     sources: tuple[KernelSource, ...]
@@ -213,7 +213,7 @@ class TrainingData:
         return Catalogue(scope, self.families, self.matrix.kernels[:-1], selection.barred, routed)
 
 
-def gather(selection: Selection, given: Sequence[Family], vendor: bool) -> TrainingData:
+def gather(selection: ScopeRows, given: Sequence[Family], vendor: bool) -> TrainingData:
     cells, scope = selection.cells, selection.scope
     own = cells[(cells["family"] != BASELINE) & (cells["status"] == Status.OK)]
     versions = own[["family", "source_hash", "compiler", "origin"]].drop_duplicates(keep="last")

@@ -121,12 +121,12 @@ def _between(low: float, high: float, is_m: bool) -> float:
 
 
 @dataclass(eq=False)
-class _Branch:
+class _Subtree:
     rows: Array
     depth: int
     feature: int = 0
     threshold: float = 0
-    children: tuple["_Branch", ...] = ()
+    children: tuple["_Subtree", ...] = ()
 
 
 def grow_tree(losses: Losses, cu_count: int, max_leaves: int) -> TreeSelector:
@@ -141,7 +141,7 @@ def grow_tree(losses: Losses, cu_count: int, max_leaves: int) -> TreeSelector:
     root = min(_prunings(root, splitter, max_leaves).values(), key=lambda pruning: pruning[0])[1]
     _refine(root, splitter)
 
-    def node(branch: _Branch) -> Node:
+    def node(branch: _Subtree) -> Node:
         if not branch.children:
             return _ranking(losses, splitter.costs, branch.rows)
         low, high = (node(child) if len(child.rows) else None for child in branch.children)
@@ -164,27 +164,27 @@ def _features(kernels: Sequence[Candidate], dims: int) -> list[Feature]:
     ]
 
 
-def _sides(branch: _Branch, rows: Array, splitter: Splitter) -> tuple[Array, Array]:
+def _sides(branch: _Subtree, rows: Array, splitter: Splitter) -> tuple[Array, Array]:
     low = splitter.values[branch.feature, rows] <= branch.threshold
     return rows[low], rows[~low]
 
 
-def _grown(splitter: Splitter, max_leaves: int) -> _Branch:
+def _grown(splitter: Splitter, max_leaves: int) -> _Subtree:
     """Best first: each step splits the leaf whose split saves the most."""
-    root = _Branch(np.arange(len(splitter.costs)), 0)
+    root = _Subtree(np.arange(len(splitter.costs)), 0)
     plans = {root: splitter.for_new_leaves(root.rows)}
     while len(plans) < max_leaves and plans[leaf := max(plans, key=lambda each: plans[each].gain)].gain > 0:
         _, leaf.feature, leaf.threshold = plans.pop(leaf)
-        leaf.children = tuple(_Branch(rows, leaf.depth + 1) for rows in _sides(leaf, leaf.rows, splitter))
+        leaf.children = tuple(_Subtree(rows, leaf.depth + 1) for rows in _sides(leaf, leaf.rows, splitter))
         for child in leaf.children:
             plans[child] = splitter.for_new_leaves(child.rows if child.depth < _MAX_DEPTH else child.rows[:0])
     return root
 
 
-def _refine(branch: _Branch, splitter: Splitter) -> None:
+def _refine(branch: _Subtree, splitter: Splitter) -> None:
     """Chooses each split again from the top down, keeping the subtrees below it."""
 
-    def costs(subtree: _Branch, rows: Array) -> Array:
+    def costs(subtree: _Subtree, rows: Array) -> Array:
         """What these rows would lose in it, with the picks that its leaves have now."""
         if not subtree.children:
             return splitter.costs[rows, splitter.costs[subtree.rows].sum(axis=0).argmin()]
@@ -202,22 +202,22 @@ def _refine(branch: _Branch, splitter: Splitter) -> None:
             _refine(child, splitter)
 
 
-def _reroute(branch: _Branch, splitter: Splitter) -> None:
+def _reroute(branch: _Subtree, splitter: Splitter) -> None:
     for child, rows in zip(branch.children, _sides(branch, branch.rows, splitter), strict=False):
         child.rows = rows
         _reroute(child, splitter)
 
 
-def _prunings(branch: _Branch, splitter: Splitter, max_leaves: int) -> dict[int, tuple[float, _Branch]]:
+def _prunings(branch: _Subtree, splitter: Splitter, max_leaves: int) -> dict[int, tuple[float, _Subtree]]:
     """For each number of leaves, the subtree that loses the least, and its loss."""
     loss = float(splitter.costs[branch.rows].sum(axis=0).min())
-    best = {1: (loss + _LEAF_PRICE, _Branch(branch.rows, branch.depth))}
+    best = {1: (loss + _LEAF_PRICE, _Subtree(branch.rows, branch.depth))}
     if branch.children:
         lows, highs = (_prunings(child, splitter, max_leaves) for child in branch.children)
         for i, (low_loss, low) in lows.items():
             for j, (high_loss, high) in highs.items():
                 if i + j <= max_leaves and low_loss + high_loss < best.get(i + j, best[1])[0]:
-                    split = _Branch(branch.rows, branch.depth, branch.feature, branch.threshold, (low, high))
+                    split = _Subtree(branch.rows, branch.depth, branch.feature, branch.threshold, (low, high))
                     best[i + j] = (low_loss + high_loss, split)
     return best
 

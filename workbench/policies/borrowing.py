@@ -9,12 +9,10 @@ from workbench.model.architecture import architecture_or_relative
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import VENDOR, Candidate, Ranking, SizeRule
 from workbench.policies.policy import Scope
-from workbench.policies.selectors.model import ModelSelector
+from workbench.policies.selectors import Selector
 from workbench.policies.selectors.table import TableSelector
 from workbench.policies.selectors.tree import Node, Split, TreeSelector
 from workbench.policies.size_rules import declared_rules, kind_rules
-
-Selector = TableSelector | TreeSelector | ModelSelector
 
 
 def can_lend(own: GemmSpec, wanted: GemmSpec) -> bool:

@@ -19,9 +19,10 @@ from workbench.model.errors import InputError, one_line
 from workbench.model.problem import DIMS, MAX_SIZE, Problem, without_defaults
 from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import VENDOR, Candidate, Ranking, Shape, SizeRule
-from workbench.policies.fitted import Efficiency, FittedPolicy, KernelSource, Recipe, Selector, Validation
+from workbench.policies.fitted import Efficiency, FittedPolicy, KernelSource, Recipe, Validation
 from workbench.policies.policy import Scope
 from workbench.policies.policy_set import PolicySet
+from workbench.policies.selectors import Selector
 from workbench.policies.selectors.model import LEAF, CostModel, Forest, ModelSelector
 from workbench.policies.selectors.roofline import OVERHANGS, TERMS
 from workbench.policies.selectors.table import TableSelector

@@ -14,11 +14,11 @@ from workbench.model.errors import counted
 from workbench.model.problem import Problem
 from workbench.model.reading import BASELINE
 from workbench.model.spec import GemmSpec
-from workbench.policies.borrowing import Selector as Selector
 from workbench.policies.borrowing import can_lend, distance, lent
 from workbench.policies.candidate import VENDOR, Candidate, Shape, first_legal, shape_of
 from workbench.policies.kernel_files import caveats, never_checked
 from workbench.policies.policy import Decision, Policy, Scope
+from workbench.policies.selectors import Selector
 from workbench.policies.selectors.table import TableSelector
 from workbench.policies.selectors.tree import TreeSelector
 from workbench.policies.selectors.tree_rules import key_lines, rules_html
@@ -242,12 +242,16 @@ def tabulated(policy: FittedPolicy, shapes: Sequence[Shape]) -> FittedPolicy:
     return replace(policy, selector=TableSelector({s: policy.selector.rank(s)[0] for s in shapes}))
 
 
-def is_tabulated(policy: FittedPolicy) -> bool:
-    """Whether it is a table of another policy's picks, as opposed to the one that was fitted."""
+def tabulated_shapes(policy: FittedPolicy) -> list[Shape]:
+    """The rows of a policy that `tabulated` made. A policy that is as it was fitted has none."""
     table = policy.selector
-    return isinstance(table, TableSelector) and (
-        policy.recipe.kind != table.kind or set(table.rows) != {*policy.shapes, *estimated_rows(policy)}
-    )
+    if not isinstance(table, TableSelector):
+        return []
+    as_fitted = policy.recipe.kind == table.kind and set(table.rows) == {
+        *policy.shapes,
+        *estimated_rows(policy),
+    }
+    return [] if as_fitted else list(table.rows)
 
 
 def estimated_rows(policy: FittedPolicy) -> list[Shape]:
@@ -266,10 +270,9 @@ def estimated_rows(policy: FittedPolicy) -> list[Shape]:
 
 def own_validation(policy: FittedPolicy) -> Validation:
     """The held-out results of the selector that the policy has now. Empty if it was never cross-validated."""
-    if not (isinstance(policy.selector, TableSelector) and is_tabulated(policy)):
+    if not (rows := tabulated_shapes(policy)):
         return policy.validation
-    on_fitted_shapes = set(policy.selector.rows) == set(policy.shapes)
-    return (policy.validation.as_table if on_fitted_shapes else None) or Validation()
+    return (policy.validation.as_table if set(rows) == set(policy.shapes) else None) or Validation()
 
 
 def table_warning(origin: str, rows: int) -> str:
@@ -283,12 +286,12 @@ def table_warning(origin: str, rows: int) -> str:
 def score_lines(policy: FittedPolicy) -> list[str]:
     if policy.borrowed_from:
         return [f"Held-out efficiency: unknown: the ranking is borrowed from {policy.borrowed_from}"]
-    if not (isinstance(policy.selector, TableSelector) and is_tabulated(policy)):
+    if not (rows := tabulated_shapes(policy)):
         score = policy.held_out or "unknown: with one (N, K) group there is nothing to hold out"
         return [f"Held-out efficiency: {score}"]
     score = policy.held_out or "unknown: it was not cross-validated; score it on a sweep of other shapes"
     return [
-        f"Warning: {table_warning(policy.recipe.kind, len(policy.selector.rows))}",
+        f"Warning: {table_warning(policy.recipe.kind, len(rows))}",
         f"Held-out efficiency of this table: {score}",
     ]
 

@@ -33,13 +33,13 @@ class PolicySet(Policy):
         return [self._choice(problem) for problem in problems]
 
     def _choice(self, problem: Problem) -> Decision:
-        def remoteness(policy: FittedPolicy) -> tuple[int, ...]:
+        def distance_to(policy: FittedPolicy) -> tuple[int, ...]:
             return distance(policy.scope.spec, policy.scope.spec_of(problem))
 
         covering = [policy for policy in self.policies if policy.scope.covers(problem)]
         kinds = dict.fromkeys(policy.scope.named_kind(problem) for policy in self.policies)
         borrowing = filter(None, (nearest_for(self.policies, kind) for kind in kinds if kind))
-        if policy := min(covering, key=remoteness, default=None) or next(borrowing, None):
+        if policy := min(covering, key=distance_to, default=None) or next(borrowing, None):
             return policy._choose([problem])[0]
         asked = f"{problem} in {self.policies[0].scope.spec_of(problem)}"
         return Decision(VENDOR, f"the policy covers only {kinds_text(self)}, not {asked}")

@@ -29,7 +29,8 @@ from workbench.policies.kernel_files import cached_family, caveats
 from workbench.policies.loading import BUNDLED, PolicySource, bundled_policy, read_unbound
 from workbench.policies.policy import Policy, Scope, picked_kernels, warn
 from workbench.policies.policy_set import fitted_in, kinds_text, policy_for_kind
-from workbench.policies.rules.rules import Catalogue, RulePolicy, TileRule, bind, family_rejection
+from workbench.policies.rules.catalogue import Catalogue, family_rejection
+from workbench.policies.rules.rules import RulePolicy, TileRule, bind
 from workbench.runtime.first_use import first_use_failure
 from workbench.toolchains.cache import CompileError
 from workbench.toolchains.devices import architecture_of, cpu_device, describe_gpu, rocm_of

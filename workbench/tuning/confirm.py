@@ -26,7 +26,7 @@ from workbench.model.spec import GemmSpec
 from workbench.policies.candidate import Candidate, Shape, shape_of
 from workbench.policies.kernel_files import swept_family
 from workbench.policies.policy import Scope, warn
-from workbench.policies.rules.rules import Catalogue
+from workbench.policies.rules.catalogue import Catalogue
 from workbench.results.results import Results
 from workbench.results.winners import uncertainty
 from workbench.sweeps.plan import Plan, check_memory, choose_dtype

@@ -22,7 +22,7 @@ from workbench.policies.candidate import VENDOR, Candidate, Shape, named_sizes
 from workbench.policies.fitted import FittedPolicy, own_validation
 from workbench.policies.policy import Policy, Scope, warn
 from workbench.policies.policy_set import policy_for_kind
-from workbench.policies.rules.rules import Catalogue
+from workbench.policies.rules.catalogue import Catalogue
 
 MISSING = "missing"
 REFERENCE_ONLY = "yardstick"

@@ -15,7 +15,7 @@ from workbench.policies.candidate import Shape, shape_text
 DISPATCHER = "rdna3"
 """The name of the rule that takes its profile from the architecture, and of the preset with these tiles."""
 
-_FIRST_PROFILE = "gfx1100"
+_DEFAULT_PROFILE = "gfx1100"
 SHORT_K = 1024
 SHORT_LADDER = ((128, 128, 32), (128, 64, 32), (64, 64, 64), (32, 64, 64), (32, 32, 64))
 LONG_LADDER = ((256, 256, 32), (128, 128, 32), (64, 64, 64), (32, 64, 64), (32, 32, 64))
@@ -88,7 +88,7 @@ def profile_files() -> dict[str, Path]:
 def profile_for(arch: str) -> Profile:
     """An architecture with no profile of its own borrows gfx1100's."""
     name = canonical_name(arch)
-    return read_profile(name if name in profile_files() else _FIRST_PROFILE)
+    return read_profile(name if name in profile_files() else _DEFAULT_PROFILE)
 
 
 def read_profile(name: str, referrers: tuple[str, ...] = ()) -> Profile:

@@ -46,7 +46,7 @@ _ROCM_NAMES = {
 """vLLM names these cards by PCI id. A pattern finds the cards with that id, by name or by architecture."""
 
 
-class Layer(NamedTuple):
+class MoeLayer(NamedTuple):
     """A mixture-of-experts layer on one GPU, as the name of its config file gives it."""
 
     experts: int
@@ -79,7 +79,7 @@ def file_name(server: str, n: int, k: int, device: str) -> str:
     return f"N={n},K={k},device_name={device},dtype=fp8_w8a8,block_shape={_BLOCK_SHAPES[server]}.json"
 
 
-def moe_file_name(server: str, layer: Layer, device: str, dtype: str) -> str:
+def moe_file_name(server: str, layer: MoeLayer, device: str, dtype: str) -> str:
     """`device` is from `device_name`. For this kernel alone, vLLM gives every kind of H200 one name."""
     if server == "vllm" and "H200" in device.split("_"):
         device = "NVIDIA_H200"
@@ -95,10 +95,10 @@ def weight_of(path: Path) -> tuple[int, int] | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def layer_of(path: Path) -> Layer | None:
+def layer_of(path: Path) -> MoeLayer | None:
     """The layer in the name of a mixture-of-experts file."""
     found = _LAYER.match(path.name)
-    return Layer(int(found[1]), int(found[2])) if found else None
+    return MoeLayer(int(found[1]), int(found[2])) if found else None
 
 
 def moe_dtype_of(path: Path) -> str:

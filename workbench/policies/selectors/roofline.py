@@ -25,7 +25,9 @@ _SHARPNESS = 4
 
 
 def geometry_of(kernels: Sequence[Candidate]) -> Array:
-    return np.array([[kernel.count(knob) for knob in GEOMETRY] for kernel in kernels], float).reshape(-1, 6)
+    return np.array([[kernel.count(knob) for knob in GEOMETRY] for kernel in kernels], float).reshape(
+        -1, len(GEOMETRY)
+    )
 
 
 def describe_work(shapes: Sequence[Shape], geometry: Array, cu_count: int) -> dict[str, Array]:
@@ -61,14 +63,8 @@ def describe_work(shapes: Sequence[Shape], geometry: Array, cu_count: int) -> di
         "reduction": waves * tile_m * tile_n * (split_k > 1),
         "lone_overhang": past_the_edge * (m < tile_m),
         "last_overhang": past_the_edge * (m > tile_m),
-        **{
-            "M": m,
-            "N": n,
-            "K": k,
-            "M*N": m * n,
-            "N*K": n * k,
-            "intensity": m * n * k / ((m + n) * k + m * n),
-        },
+        **{"M": m, "N": n, "K": k, "M*N": m * n, "N*K": n * k},
+        "intensity": m * n * k / ((m + n) * k + m * n),
         **{"down": down, "across": across, "steps": steps, "tile_area": tile_m * tile_n},
         "waves": workgroups / cu_count,
         "last_wave_fill": workgroups / slots - (waves - 1),
