@@ -213,11 +213,8 @@ def _released_row(row: Row, repeats: Sequence[Measurement]) -> Row | None:
         return None
     problem, first = _as_released(row.problem, repeats[0])
     kernel = _kernel_key(first)
-    return (
-        None
-        if (problem, kernel) == (row.problem, row.kernel)
-        else replace(row, problem=problem, kernel=kernel)
-    )
+    released = replace(row, problem=problem, kernel=kernel)
+    return None if (problem, kernel) == (row.problem, row.kernel) else released
 
 
 def _as_released(problem: Problem, each: Measurement) -> tuple[Problem, Measurement]:

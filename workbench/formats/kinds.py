@@ -243,3 +243,9 @@ def blas_layout(trans_a: str, trans_b: str) -> str:
         if flag.lower() not in letters:
             raise InputError(f"a transpose cannot be {flag!r}; accepted: N, T")
     return f"{letters[trans_b.lower()]}{letters[trans_a.lower()]}r"
+
+
+def addend_name(varies: Iterable[bool]) -> str:
+    """Which D operand `addmm`'s addend is, from whether it varies along each of its axes."""
+    along_m, along_n = [False, False, *varies][-2:]
+    return "bias" if not along_m else "residual" if along_n else "row_bias"

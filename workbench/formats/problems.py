@@ -78,12 +78,13 @@ def load_problems(
     """
     if d_operands is not None and not isinstance(d_operands, str):
         d_operands = tuple(d_operands)
-    options: dict[str, Any] = {
-        "layout": layout,
-        "d_operands": d_operands,
+    options: dict[str, Any] = {"layout": layout, "d_operands": d_operands, "batch": batch}
+    options |= {
         "fast_accumulation": fast_accumulation,
+        "activation": activation,
+        "accumulate": accumulate,
+        "out_dtype": out_dtype,
     }
-    options |= {"batch": batch, "activation": activation, "accumulate": accumulate, "out_dtype": out_dtype}
     changes: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
 
     def change(problem: Problem) -> Problem:
@@ -133,7 +134,7 @@ def _deployment(tp: int, ep: int | None, m: TokenCounts, backward: bool) -> Depl
 
 
 def _regrouped(problems: Problems, grouping: dict[str, Any]) -> Problems:
-    """Replaces options that depend on M, which the other options' templates lack."""
+    """Replaces the options of a grouped GEMM. They come last, since checking them needs each real M."""
     if "experts" not in grouping and all(problem.experts == 1 for problem in problems):
         raise InputError(f"{' and '.join(grouping)} given, but no problem is grouped; give experts too")
     tally = Tally(Notes())

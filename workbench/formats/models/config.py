@@ -79,9 +79,8 @@ def read_config(data: dict[str, Any], folder: Path | None, deployment: Deploymen
     plain = type_name(str(config.get("torch_dtype") or config.get("dtype")))
     network = _network(data, config)
     if own := config.get("expert_dtype"):
-        network.notes.append(
-            f"its expert_dtype, {one_line(own, 20)}, is not read: the experts get the others'"
-        )
+        unread = f"its expert_dtype, {one_line(own, 20)}, is not read"
+        network.notes.append(f"{unread}: the experts get the datatype of the other layers")
     return _gemms(network, deployment, quantization, plain)
 
 

@@ -35,7 +35,7 @@ class Deployment:
 
 
 @dataclass(frozen=True)
-class Layer:
+class RankGemm:
     """A GEMM of the forward pass on one rank, for any number of tokens."""
 
     name: str
@@ -134,7 +134,7 @@ class Rank:
             raise InputError(f"tp={tp} over ep={ep} does not divide {what}, which is {width}")
         return width // ranks
 
-    def _fused(self, projections: Iterable[Projection], plain_dtype: str | None) -> Iterator[Layer]:
+    def _fused(self, projections: Iterable[Projection], plain_dtype: str | None) -> Iterator[RankGemm]:
         siblings: dict[str, list[Projection]] = defaultdict(list)
         for each in projections:
             siblings[each.path.rpartition(".")[0]].append(each)
@@ -163,12 +163,12 @@ class Rank:
         # Where a gradient is needed, `accelerate` runs the layers apart.
         return all(each.fusable for each in present) and not self._deployment.backward
 
-    def _layer(self, role: str, parts: Sequence[Projection], plain_dtype: str | None) -> Layer:
+    def _layer(self, role: str, parts: Sequence[Projection], plain_dtype: str | None) -> RankGemm:
         first, accelerated = parts[0], self._deployment.accelerated
         is_plain = first.dtype in PLAIN_TYPES
         # The backward pass needs the gate and the up projection, which a fused SwiGLU does not keep.
         gated = role == "gate_up" and first.swiglu and accelerated and not self._deployment.backward
-        return Layer(
+        return RankGemm(
             first.part + role,
             sum(each.n for each in parts),
             first.k,
@@ -181,7 +181,7 @@ class Rank:
             "swiglu" if gated else None,
         )
 
-    def _forward(self, layer: Layer, calls: int, tokens: int) -> Problem:
+    def _forward(self, layer: RankGemm, calls: int, tokens: int) -> Problem:
         sizes: dict[str, Any] = {"M": tokens, "batch": layer.batch}
         if layer.experts > 1 and self._ep is None:
             calls *= self._network.experts_per_token or 1
@@ -221,7 +221,7 @@ def _disjoint(groups: Iterable[tuple[str, ...]]) -> Iterator[tuple[str, ...]]:
             yield group
 
 
-def _gradients(forward: Problem, layer: Layer) -> Iterator[Problem]:
+def _gradients(forward: Problem, layer: RankGemm) -> Iterator[Problem]:
     """The GEMMs for the input's and the weight's gradient. Training does them without quantisation."""
     plain = replace(forward, dtype=layer.plain_dtype, out_dtype=None, d_operands=())
     as_stored = forward.layout == "rcr"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from workbench.formats.kinds import EMPTY, NO_SIZES, Kind, Sizes, kind_of, left_out, type_name
+from workbench.formats.kinds import EMPTY, NO_SIZES, Kind, Sizes, addend_name, kind_of, left_out, type_name
 from workbench.model.routing import group_slices
 
 PRODUCTS = {
@@ -28,7 +28,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     name: str
     """A key of `PRODUCTS`."""
     operands: Sequence[Operand]
@@ -40,7 +40,7 @@ class Call:
     """Whether the result overwrites the addend."""
 
 
-def gemm_of(call: Call) -> tuple[Sizes, Kind]:
+def gemm_of(call: OperatorCall) -> tuple[Sizes, Kind]:
     name, given = call.name, call.given
     a, b = call.operands[PRODUCTS[name] :]
     if 0 in (*a.shape, *b.shape):
@@ -104,7 +104,5 @@ def _input_type(operand: Operand, scales: Operand | None, columns: int) -> str:
 
 
 def _addend(tensor: Operand) -> str:
-    """Which D operand a tensor is, by the axes along which it varies."""
-    steps = [stride if size > 1 else 0 for size, stride in zip(tensor.shape, tensor.strides, strict=True)]
-    down, across = [0, 0, *steps][-2:]
-    return "bias" if not down else "residual" if across else "row_bias"
+    steps = zip(tensor.shape, tensor.strides, strict=True)
+    return addend_name(size > 1 and stride != 0 for size, stride in steps)

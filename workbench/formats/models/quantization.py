@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from workbench.formats.models.projections import Projection
-from workbench.model.datatypes import FP8_BLOCK, MX_BLOCK, int4_datatype
+from workbench.model.datatypes import FP8_BLOCK, MX_BLOCK, NVFP4_BLOCK, int4_datatype
 from workbench.model.errors import InputError, one_line
 
 _METHODS = {"fbgemm_fp8": "fp8", "w8a8_int8": "int8", "mxfp8": "mxfp8", "mxfp4": "w4a16_mxfp4"}
@@ -15,7 +15,6 @@ _MODELOPT = {
     **{"FP8_PB_WO": "fp8_block", "MXFP8": "mxfp8", "W8A8_SQ_PER_CHANNEL": "int8"},
 }
 _QUARK_ELEMENTS = {"fp8_e4m3": "float8", "fp4": "float4", "uint4": "int4"}
-_NVFP4_BLOCK = 16
 _EXEMPTIONS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude", "exclude_modules")
 _NO_LAYER = re.compile(
     r"lm_head|embed|norm|rout|gate(?!_)|vis(ion|ual)|audio|projector|conv|mtp|output_layer"
@@ -23,6 +22,9 @@ _NO_LAYER = re.compile(
 """Exemptions of what is never quantised, or is no linear layer of the language model."""
 _ROOT = re.compile(r"^(?:(?:model|language_model|backbone|transformer)\.)+")
 _UNQUANTIZED_ROLES = ("router", "shared_router", "weights")
+_WIDE_ACTIVATIONS = (
+    "its activations are quantised too, but it is read as w4a16_nvfp4, which keeps them in 16 bits"
+)
 
 
 class Quantization:
@@ -103,7 +105,7 @@ class Quantization:
         if algorithm == "W4A16_AWQ":
             return _int4(config.get("group_size", 128), config.get("has_zero_point", False))
         if algorithm.startswith("NVFP4"):
-            self._note_wide_activations("w4a16_nvfp4")
+            self._remarks[_WIDE_ACTIVATIONS] = None
         return _MODELOPT.get(algorithm)
 
     def _compressed(self, group: Mapping[str, Any]) -> str | None:
@@ -129,9 +131,9 @@ class Quantization:
         self, element: str | None, activations: str | None, group: Any, block: Any, zeros: bool
     ) -> str | None:
         """The datatype with these elements in the weights and the activations. None means 16-bit ones."""
-        if element == "float4" and group == _NVFP4_BLOCK:
+        if element == "float4" and group == NVFP4_BLOCK:
             if activations:
-                self._note_wide_activations("w4a16_nvfp4")
+                self._remarks[_WIDE_ACTIVATIONS] = None
             return "w4a16_nvfp4"
         if activations is None:
             is_mx = element == "float4" and group == MX_BLOCK
@@ -143,10 +145,6 @@ class Quantization:
         if group == MX_BLOCK:
             return {"float8": "mxfp8", "float4": "mxfp4"}.get(activations)
         return None if group else {"float8": "fp8", "int8": "int8"}.get(activations)
-
-    def _note_wide_activations(self, dtype: str) -> None:
-        note = f"its activations are quantised too, but it is read as {dtype}, which keeps them in 16 bits"
-        self._remarks[note] = None
 
 
 def _activation_order(key: str) -> InputError:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from workbench.formats.kinds import NO_SIZES, Kind, Sizes, left_out
-from workbench.formats.models.operators import HIDING, PRODUCTS, Call, Operand, gemm_of
+from workbench.formats.models.operators import HIDING, PRODUCTS, Operand, OperatorCall, gemm_of
 from workbench.formats.tally import Notes, Problems, Tally, warn_of
 from workbench.model.errors import ToolchainError
 
@@ -57,7 +57,9 @@ def _call(operator: Any, args: Any, kwargs: Any, result: Any) -> tuple[Sizes, Ki
         given["scale_b"] = _operand(scales[0] if isinstance(scales, list | tuple) else scales)
     if (offsets := given.get("offs")) is not None and _can_be_read(offsets):
         given["offs"] = offsets.tolist()
-    return gemm_of(Call(name, list(map(_operand, tensors)), given, str(result.dtype), result is args[0]))
+    return gemm_of(
+        OperatorCall(name, list(map(_operand, tensors)), given, str(result.dtype), result is args[0])
+    )
 
 
 def _operand(tensor: Any) -> Operand:

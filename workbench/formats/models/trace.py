@@ -8,7 +8,7 @@ from typing import Any
 
 from workbench.formats.document import TRACE_SIGN, Document
 from workbench.formats.kinds import NO_SIZES, Kind, Sizes, left_out
-from workbench.formats.models.operators import PRODUCTS, Call, Operand, gemm_of
+from workbench.formats.models.operators import PRODUCTS, Operand, OperatorCall, gemm_of
 from workbench.formats.tally import Tally
 from workbench.model.errors import InputError, one_line
 
@@ -91,7 +91,7 @@ def _gemm(event: Mapping[str, Any]) -> tuple[Sizes, Kind]:
     given |= {key: given.get(key) == "True" for key in ("use_gelu", "use_fast_accum")}
     output = "int32" if name == "_int_mm" else "bf16" if "scaled_grouped" in name else values[count - 1].dtype
     output = _SCALAR_TYPES.get(given.get("out_dtype", ""), output)
-    sizes, kind = gemm_of(Call(name, values[:count], given, output, event["name"].endswith("_")))
+    sizes, kind = gemm_of(OperatorCall(name, values[:count], given, output, event["name"].endswith("_")))
     if "Input Strides" not in args:
         kind = kind.noting("read in the layout rcr, since the trace has no strides")
     return sizes, kind

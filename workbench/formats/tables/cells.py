@@ -12,7 +12,7 @@ _SPACES = " '_\u00a0\u202f\u2009\u2019"
 _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([,{_SPACES}]\d{{3}})+(\.0*)?")
 _WHOLE = re.compile(r"[+-]?(\d{1,18}([.,]0{0,2}|\.0{4,})?|\d{4,18}[.,]0+)")
 _EXPONENT = re.compile(r"\d(\.\d{1,18})?[eE]\+?\d{1,2}")
-_EITHER = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
+AMBIGUOUS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
 """A number whose mark may be a decimal one, or may separate thousands."""
 _DECIMALS = {
     mark: re.compile(
@@ -94,7 +94,7 @@ def number(text: str, field: str, mark: str | None = None) -> float:
     text = text.strip().removeprefix("'").replace("\u2212", "-")
     if text.lower().lstrip("+-") in ("inf", "infinity", "nan"):
         return float(text.lower().lstrip("+-")) * (-1 if text[0] == "-" else 1)
-    if mark is None and "," in text and _EITHER.fullmatch(text):
+    if mark is None and "," in text and AMBIGUOUS.fullmatch(text):
         raise InputError(f"{field} is {text!r}, where the comma may or may not mark thousands; use a point")
     for tried in (mark or ".", ".", ","):
         if _DECIMALS[tried].fullmatch(text) and re.match(r"[+-]?[.,]?\d", text):

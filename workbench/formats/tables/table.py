@@ -203,7 +203,7 @@ def weight_of(text: str, mark: str | None, counts_calls: bool = False) -> float:
     """A row's weight. In a column that counts calls, 1,200 is thousands unless a comma marks decimals."""
     if cells.is_blank(text):
         return 1.0
-    if counts_calls and mark is None and re.fullmatch(r"\s*[1-9]\d{0,2}[.,]\d{3}\s*", text):
+    if counts_calls and mark is None and cells.AMBIGUOUS.fullmatch(text.strip()):
         return cells.whole_number(text.strip(), "count")
     if not 0 <= (weight := cells.number(text, "weight", mark)) < math.inf:
         raise InputError(f"weight must be a number of 0 or more, not {one_line(text, 40)!r}")

@@ -14,6 +14,7 @@ from workbench.formats.tally import Notes
 from workbench.model import columns
 from workbench.model.config import KnobValue
 from workbench.model.errors import InputError, one_line, unknown
+from workbench.model.problem import MAX_SIZE
 from workbench.model.reading import BASELINE, Reading, Stage, Status
 from workbench.model.text import parse_json
 
@@ -41,7 +42,6 @@ _MAYBE_KNOBS = ("config", "threads", "occupancy", "flags", "cache")
 _STATUSES = {status.value: status for status in Status}
 _STATUSES |= dict.fromkeys(["pass", "passed", "success", "verify", "verified"], Status.OK)
 _STATUSES |= dict.fromkeys(["fail", "error"], Status.FAILED)
-_MAX_COUNT = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -102,8 +102,8 @@ class Record:
     def count(self, column: str) -> int:
         text = self.text(column)
         value = 0 if cells.is_blank(text) else cells.whole_number(text, column)
-        if not 0 <= value <= _MAX_COUNT:
-            raise InputError(f"{column} must be a whole number from 0 to {_MAX_COUNT}, not {value}")
+        if not 0 <= value <= MAX_SIZE:
+            raise InputError(f"{column} must be a whole number from 0 to {MAX_SIZE}, not {value}")
         return value
 
     def knob(self, column: str) -> KnobValue:

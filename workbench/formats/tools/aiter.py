@@ -10,7 +10,7 @@ from workbench.formats.tables import cells
 from workbench.formats.tables.table import InputTable
 from workbench.formats.tables.timings import Knobs, Measurement, Record, judged
 from workbench.formats.tally import Notes
-from workbench.formats.tools.logs import Call, LogFormat, sizes_in, usual_line
+from workbench.formats.tools.logs import LogFormat, LoggedCall, sizes_in, usual_line
 from workbench.model.errors import InputError
 from workbench.model.reading import Status
 
@@ -72,7 +72,7 @@ def measurement(record: Record) -> Measurement:
     knobs: Knobs = {knob: record.knob(column) for column, knob in _KNOBS.items() if record.text(column)}
     for tile in filter(None, (pattern.search(name) for pattern in _TILES)):
         knobs |= dict(zip(("tile_m", "tile_n", "tile_k"), map(int, tile.groups()), strict=False))
-    # AITER renumbers its kernels between releases, so they stand in only for a missing name.
+    # AITER renumbers its kernels between releases, so a number is used only where the name is missing.
     index = record.knob("kernelid") if record.text("kernelid") else record.knob("solidx")
     name = name or "_".join(str(part) for part in (knobs.get("library", "kernel"), index) if part != "")
     knobs["solution"] = name
@@ -90,7 +90,7 @@ def _type_in(name: str) -> str | None:
     return next((dtype for word, dtype in _NAMED_TYPES.items() if word in name.lower()), None)
 
 
-def _lookup(line: str) -> Call:
+def _lookup(line: str) -> LoggedCall:
     if (found := _SHAPE.match(line)) is None:
         raise InputError("the line is cut short, or its sizes are not whole numbers")
     if "shape is " in (rest := line[found.end() :]):
@@ -102,10 +102,8 @@ def _lookup(line: str) -> Call:
 @lru_cache(4096)
 def _kind(batch: str, options: str, named: str | None) -> Kind:
     given = dict(_OPTION.findall(options))
-    dtype, added = (
-        named or given.get("q_dtype_w") or given.get("dtype"),
-        ["bias"] * (given.get("bias") == "True"),
-    )
+    dtype = named or given.get("q_dtype_w") or given.get("dtype")
+    added = ["bias"] * (given.get("bias") == "True")
     return kind_of([dtype], given.get("otype"), "rcr", d_operands=added, batch=cells.size(batch, "B"))
 
 

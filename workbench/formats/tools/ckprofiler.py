@@ -86,10 +86,8 @@ def _gemm(fields: dict[str, str], best: _Perf | None) -> tuple[Sizes, Kind]:
     batch = cells.size(fields.get("BatchCount") or fields.get("B") or "1", "the batch size")
     if not {fields["ALayout"], fields["BLayout"]} <= set(_ORDERS):
         raise InputError("a layout must be RowMajor or ColumnMajor")
-    layout, output = (
-        f"{_ORDERS[fields['ALayout']]}{_ORDERS[fields['BLayout']]}r",
-        type_name(fields["datatype"]),
-    )
+    layout = f"{_ORDERS[fields['ALayout']]}{_ORDERS[fields['BLayout']]}r"
+    output = type_name(fields["datatype"])
     # The line's datatype is the output's. The bytes that it counts for GB/s tell the width of the inputs.
     moved = float(best.time_ms) * float(best.gbps) * 1e6 / batch if best else 0
     if output in BITS and 0 < moved < math.inf:

@@ -5,7 +5,7 @@ from functools import lru_cache
 
 from workbench.formats.kinds import NO_SIZES, blas_kind, left_out, with_row_major_output
 from workbench.formats.tables import cells
-from workbench.formats.tools.logs import Call, LogFormat, sizes_in
+from workbench.formats.tools.logs import LogFormat, LoggedCall, sizes_in
 from workbench.model.errors import InputError, one_line
 
 _MATMUL = re.compile(r"\[Trace\]\[(?:cublasLt\w*Matmul|rocblaslt_matmul)\]")
@@ -20,7 +20,7 @@ _FP8_BLOCKS = ("BLK128x128_32F", "VEC128_32F")
 """The scale modes of their A and B in `fp8_block`. Their A is the weights."""
 
 
-def _call(line: str) -> Call | None:
+def _call(line: str) -> LoggedCall | None:
     """Other `[Trace]` lines transform a matrix, and `[Api]` lines repeat a call."""
     if not _MATMUL.match(line):
         return None
@@ -33,7 +33,7 @@ def _call(line: str) -> Call | None:
 
 
 @lru_cache(4096)
-def _described(*texts: str) -> Call:
+def _described(*texts: str) -> LoggedCall:
     a, b, c, d, compute = (
         {cells.column_name(name): value for name, value in re.findall(r"(\w+)=(\S*)", text)}
         for text in texts[:5]
@@ -57,11 +57,8 @@ def _described(*texts: str) -> Call:
         scaled = "fp8_block" if modes == _FP8_BLOCKS else "mxfp8"
         given |= {name: scaled for name in ("a_type", "b_type") if given[name] == "fp8"}
     elif not set(modes) <= {"SCALAR_32F", "OUTER_VEC_32F"}:
-        return (
-            NO_SIZES,
-            left_out(f"no kernel here has the scale modes {one_line(' and '.join(modes), 80)}"),
-            1.0,
-        )
+        named = one_line(" and ".join(modes), 80)
+        return NO_SIZES, left_out(f"no kernel here has the scale modes {named}"), 1.0
     if re.search("FAST_[TX]F32", compute.get("computetype", "")):
         given["compute_type"] = "xf32"
 
@@ -69,9 +66,7 @@ def _described(*texts: str) -> Call:
     extras = sorted(part for part in parts if part == "aux" or part.startswith("bgrad"))
     given["bias_vector"] = str("bias" in parts)
     given["activation_type"] = "_".join(sorted(parts - {"bias", *extras})) or "none"
-    known_beta = re.fullmatch(
-        r"-?[\d.]+(e[-+]?\d+)?", texts[5]
-    )  # A beta on the device is shown as a pointer.
+    known_beta = re.fullmatch(r"-?[\d.]+(e[-+]?\d+)?", texts[5])  # One on the device is shown as a pointer.
     kind = blas_kind(given | {"beta": texts[5] if known_beta else "0"})
     fast = compute.get("fastaccumulationflag") == "1" and given["a_type"] == "fp8"
     kind = kind.having(layout=layout, fast_accumulation=fast)
@@ -89,9 +84,4 @@ def _type(name: str) -> str:
     return real if domain == "R" else f"complex {real}"
 
 
-TRACE = LogFormat(
-    "a trace of cuBLASLt or hipBLASLt",
-    "[Trace][",
-    re.compile(rb"\[Trace\]\[(?:cublasLt\w*Matmul|rocblaslt_matmul)\]"),
-    _call,
-)
+TRACE = LogFormat("a trace of cuBLASLt or hipBLASLt", "[Trace][", re.compile(_MATMUL.pattern.encode()), _call)

@@ -48,7 +48,7 @@ def table_in(source: Source, found: InputTable | None) -> InputTable | None:
 def timed_gemms(table: InputTable, notes: Notes) -> Iterator[TimedGemm]:
     if missing := sorted({"operation", "disposition"} - set(table.columns)):
         cause = f"this table of the CUTLASS profiler lacks the column {missing[0].title()}"
-        raise error_at(table.source, table.header_line, InputError(cause))
+        raise error_at(table.source, table.header_line, cause)
     units_us = {"runtime": 1000.0, "runtime_ms": 1000.0, **timings.UNITS_US}
     column = next((name for name in units_us if name in table.columns), "runtime")
     mark = table.decimal_mark(column) if column in table.columns else None

@@ -11,8 +11,8 @@ from workbench.formats.tables.timings import Measurement, Record, judged
 from workbench.formats.tally import Notes
 from workbench.formats.tools.benchmarks import DEVICE_LINE, as_sheet
 from workbench.formats.tools.logs import (
-    Call,
     LogFormat,
+    LoggedCall,
     call_count,
     flags_in,
     mapping_in,
@@ -29,21 +29,10 @@ _SHORT_FLAGS = re.compile(r"(?<=\s)(?:--size([mnk])|-r)(?=[\s=])")
 
 _HEADER = re.compile(r"\[(\d+)\]:?(transA,transB,.*)")
 _INDEX = re.compile(r"--Solution index: *(-?\d+)")
-_PRINTED = (
-    *BLAS_COLUMNS,
-    "m",
-    "n",
-    "k",
-    "lda",
-    "hipblaslt_gflops",
-    "us",
-    "atol",
-    "solution_index",
-    "gcnarchname",
-)
+_PRINTED = (*BLAS_COLUMNS, *"mnk", "lda", "hipblaslt_gflops", "us", "atol", "solution_index", "gcnarchname")
 
 
-def _command(line: str) -> Call | None:
+def _command(line: str) -> LoggedCall | None:
     if "--size" in line or "-r" in line:
         line = _SHORT_FLAGS.sub(lambda flag: f"-{flag[1]}" if flag[1] else "--precision", line)
     after = flags_in(line)
@@ -58,7 +47,7 @@ def _command(line: str) -> Call | None:
     return sizes, _kind(tuple(map(after.get, _FLAGS))), 1.0
 
 
-def _profile_entry(line: str) -> Call | None:
+def _profile_entry(line: str) -> LoggedCall | None:
     if "rocblas_function" in line:
         return None
     after = mapping_in(line)

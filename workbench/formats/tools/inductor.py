@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from workbench.formats.document import Document, error_at
-from workbench.formats.kinds import NO_SIZES, Kind, Sizes, kind_of, left_out, type_name
+from workbench.formats.kinds import NO_SIZES, Kind, Sizes, addend_name, kind_of, left_out, type_name
 from workbench.formats.tables import cells
 from workbench.formats.tables.timings import Knobs, Measurement, Setting, timed
 from workbench.formats.tally import Notes
@@ -110,7 +110,7 @@ def _gemm(block: _Block) -> tuple[Sizes, Kind]:
     layout, added = "rcr", ["bias"] * at
     if has_strides:
         layout = f"{'r' if strides[at][-1] == '1' else 'c'}{'c' if strides[at + 1][-2:-1] == ['1'] else 'r'}r"
-        added = _addend(shapes[0], strides[0]) * at
+        added = [_addend(shapes[0], strides[0])] * at
 
     types = [type_name(name) for name in block.about.get("dtypes", "").split(",")]
     implied = {"int_mm": "int8", "scaled_mm": "fp8"}.get(block.operation, "")
@@ -126,11 +126,10 @@ def _gemm(block: _Block) -> tuple[Sizes, Kind]:
     return sizes, kind if has_strides else kind.noting(_NO_STRIDES)
 
 
-def _addend(shape: list[str], strides: list[str]) -> list[str]:
+def _addend(shape: list[str], strides: list[str]) -> str:
     """What `addmm` adds. Inductor expands a bias to the output's shape, with a stride of 0."""
-    varies = [size not in ("", "1") and stride != "0" for size, stride in zip(shape, strides, strict=False)]
-    along_m, along_n = [False, False, *varies][-2:]
-    return ["residual" if along_m and along_n else "row_bias" if along_m else "bias"]
+    steps = zip(shape, strides, strict=False)
+    return addend_name(size not in ("", "1") and stride != "0" for size, stride in steps)
 
 
 def _scaled(dtype: str, shapes: list[list[str]], types: list[str]) -> str:

@@ -11,7 +11,7 @@ from workbench.formats.tables import cells
 from workbench.formats.tally import Tally
 from workbench.model.errors import InputError
 
-Call = tuple[Sizes, Kind, float]
+LoggedCall = tuple[Sizes, Kind, float]
 """A logged GEMM, and how often it was called."""
 
 _REMEMBERED_LINES = 50_000
@@ -39,7 +39,7 @@ class LogFormat:
     name: str
     start: str
     sign: re.Pattern[bytes]
-    read: Callable[[str], Call | None]
+    read: Callable[[str], LoggedCall | None]
     usual: re.Pattern[str] = _NO_LINE
     needs: str = ""
     wraps: bool = False

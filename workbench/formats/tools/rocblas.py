@@ -12,8 +12,8 @@ from workbench.formats.tables.timings import Measurement, Record, read_records
 from workbench.formats.tally import Notes
 from workbench.formats.tools.benchmarks import DEVICE_LINE, TimedGemm, as_sheet
 from workbench.formats.tools.logs import (
-    Call,
     LogFormat,
+    LoggedCall,
     call_count,
     flags_in,
     mapping_in,
@@ -28,9 +28,8 @@ _TYPES = ("precision", "a_type", "b_type", "c_type", "d_type")
 _OPTIONS = (*_TYPES, "transa", "transb", "batch", "beta", "math_mode")
 _FLAGS = {"-f": "function", "-r": "precision", "--transposeA": "transa", "--transposeB": "transb"}
 _FLAGS |= {flag: dim for dim in "mnk" for flag in (f"-{dim}", f"--size{dim}")}
-_FLAGS |= {f"--{name}": name for name in (*_OPTIONS, "function", "solution_index")} | {
-    "--batch_count": "batch"
-}
+_FLAGS |= {f"--{name}": name for name in (*_OPTIONS, "function", "solution_index")}
+_FLAGS |= {"--batch_count": "batch"}
 _XF32_MATH_MODE = "1"
 _GFLOPS = re.compile(r"rocblas[-_ ]gflops", re.IGNORECASE)
 _PRINTED = (*BLAS_COLUMNS, "m", "n", "k", "lda", "us", "solution_index", "arch")
@@ -43,11 +42,11 @@ def _options(line: str) -> dict[str, str]:
     return {_FLAGS[flag]: value for flag, value in flags_in(line).items() if flag in _FLAGS}
 
 
-def _command(line: str) -> Call | None:
+def _command(line: str) -> LoggedCall | None:
     return _call(_options(line), 1.0)
 
 
-def _profile_entry(line: str) -> Call | None:
+def _profile_entry(line: str) -> LoggedCall | None:
     fields = mapping_in(line)
     given = {_column_name(key): value for key, value in fields.items() if key.endswith(":")}
     return _call(given | {"function": given.get("rocblas_function", "")}, call_count(fields))
@@ -56,7 +55,7 @@ def _profile_entry(line: str) -> Call | None:
 _column_name = lru_cache(4096)(cells.column_name)
 
 
-def _call(given: Mapping[str, str], calls: float) -> Call | None:
+def _call(given: Mapping[str, str], calls: float) -> LoggedCall | None:
     if not _GEMM.fullmatch(function := given.get("function", "")):
         return None  # Another routine, such as gemv.
     sizes = sizes_in(given.get("n"), given.get("m"), given.get("k"))
@@ -120,19 +119,14 @@ def timed_gemms(source: Source, notes: Notes) -> Iterator[TimedGemm]:
         elif found := DEVICE_LINE.search(line):
             arch = found[1]
         elif names and has_sizes(values := split(line, delimiter)):
-            row = dict(
-                zip(names[::-1], values[len(names) - 1 :: -1], strict=False)
-            )  # The first `us` is the GPU's.
+            # The row is read backwards, so that of two columns `us` the first wins, which is the GPU's.
+            row = dict(zip(names[::-1], values[len(names) - 1 :: -1], strict=False))
             function = row.get("function") or command.get("function") or "gemm"
-            if (
-                line.lstrip().startswith("#")
-                or len(values) < len(names)
-                or "".join(values[len(names) :]).strip()
-            ):
+            misfits = len(values) < len(names) or "".join(values[len(names) :]).strip()
+            has_columns = {"transa", "transb", "m", "n", "k"} <= set(names)
+            if misfits or line.lstrip().startswith("#"):
                 notes.count(source.origin, number, "left out: it does not fit the header above it")
-            elif not (
-                {"transa", "transb", "m", "n", "k"} <= set(names) and _GEMM.fullmatch(function.strip())
-            ):
+            elif not (has_columns and _GEMM.fullmatch(function.strip())):
                 notes.count(source.origin, number, "left out: it is of another routine than GEMM")
             else:
                 same = all(row[dim].strip() == command.get(dim) for dim in "mnk")

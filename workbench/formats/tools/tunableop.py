@@ -19,7 +19,7 @@ _OPERATION = re.compile(r"(gemm|gemmandbias|gemmstridedbatched|scaledgemm)tunabl
 _TYPE = re.compile(r"float[48]_e\dm\d[a-z]*(?:_x2)?|[^_]+")
 _LIBRARIES = {"pt": "PyTorch", "hipblaslt": "hipBLASLt", "rocblas": "rocBLAS"}
 
-Entry = tuple[int, Sizes, Kind, list[str]]
+_Entry = tuple[int, Sizes, Kind, list[str]]
 """A line's number, its GEMM, and in a file of results the solution and its time."""
 
 
@@ -31,7 +31,7 @@ def first_row(source: Source) -> tuple[int, str] | None:
     return None
 
 
-def entries(source: Source, notes: Notes, validators: dict[str, str]) -> Iterator[Entry]:
+def _entries(source: Source, notes: Notes, validators: dict[str, str]) -> Iterator[_Entry]:
     """Each GEMM's row. It updates `validators` as it goes, since several devices' files may be joined."""
     above, delimiter = first_row(source) or (0, ",")
     started = False
@@ -53,14 +53,14 @@ def entries(source: Source, notes: Notes, validators: dict[str, str]) -> Iterato
 
 def read_calls(source: Source, tally: Tally) -> None:
     source, repeats = without_repeats(source)
-    for line, sizes, kind, _ in entries(source, tally.notes, {}):
+    for line, sizes, kind, _ in _entries(source, tally.notes, {}):
         tally.add(source.origin, line, sizes, kind, 1.0, repeats.get(line, 1))
 
 
 def measurements(source: Source, notes: Notes) -> Iterator[Measurement]:
     validators: dict[str, str] = {}
-    mark = cells.decimal_mark("".join(rest[1:2]) for *_, rest in entries(source, Notes(), {}))
-    for line, sizes, kind, rest in entries(source, notes, validators):
+    mark = cells.decimal_mark("".join(rest[1:2]) for *_, rest in _entries(source, Notes(), {}))
+    for line, sizes, kind, rest in _entries(source, notes, validators):
         solution, time = (cell.strip() for cell in [*rest, "", ""][:2])
         if not solution:
             kind = left_out("not tuned, so without a time")
