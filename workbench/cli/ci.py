@@ -6,7 +6,7 @@ from collections import deque
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 from typer.core import TyperCommand
 
 import workbench
@@ -20,6 +20,7 @@ _OLD_HELP = (
 
 
 def compare(
+    context: Context,
     old: Annotated[str, Argument(metavar="OLD", help=_OLD_HELP, show_default=False)],
     new: Annotated[str, Argument(metavar="NEW", help="The same kinds of thing as OLD.", show_default=False)],
     space: options.Space = None,
@@ -44,7 +45,7 @@ def compare(
     out_dtype: options.OutDtype = None,
     max_instances: options.MaxInstances = None,
     seed: options.Seed = 0,
-    kernel_timeout: Annotated[float, Option(min=0.001, help="Seconds for one kernel on one problem.")] = 60,
+    kernel_timeout: options.KernelTimeout = 60,
     code: Annotated[
         bool, Option("--code", help="Compare two variants' machine code, and run nothing.")
     ] = False,
@@ -66,23 +67,15 @@ def compare(
         check_writable(diff := diff.expanduser())
     if problems and (db or old_run or new_run):
         raise InputError("--problems times two variants now, so it takes no --db, --old-run or --new-run")
-    kind: dict[str, Any] = {
-        "batch": batch,
-        "experts": experts,
-        "experts_per_token": experts_per_token,
-        "routing": routing,
-        "activation": activation,
-        "accumulate": accumulate or None,
-        "out_dtype": out_dtype,
-    }
-    if not problems and any(value is not None for value in kind.values()):
-        raise InputError(
-            "--batch, --experts, --routing, --activation, --accumulate and --out-dtype apply to --problems"
-        )
+    kind = options.problem_options(context) | ({} if out_dtype is None else {"out_dtype": out_dtype})
+    if kind and not problems:
+        raise InputError(f"--{next(iter(kind)).replace('_', '-')} can only apply to --problems")
     problems = for_model(problems or None, tp, ep, m)
     inputs = [old, new] if problems or code else [_stored(old, old_run, db), _stored(new, new_run, db)]
     if db and not any(map(_is_run, (old, new))):
         raise InputError("--db holds the runs that OLD and NEW name by number or as last, and neither does")
+    if problems:  # An output type needs its datatype.
+        problems = workbench.load_problems(problems, dtype=dtype if out_dtype else None, **kind)
     comparison = workbench.compare(
         *inputs,
         threshold=threshold,
@@ -91,9 +84,7 @@ def compare(
         layout=layout,
         mode=mode,
         device=device,
-        problems=workbench.load_problems(problems, dtype=dtype if out_dtype else None, **kind)
-        if problems
-        else None,
+        problems=problems,
         space=space,
         max_instances=max_instances,
         seed=seed,

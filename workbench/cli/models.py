@@ -11,14 +11,12 @@ import workbench
 from workbench.cli import options
 from workbench.model.errors import InputError, unknown
 
-_FORMATS = ("text", "markdown", "csv")
-
 
 def tune(
     source: Annotated[
         str, Argument(metavar="SOURCE", help="A model's config.json or its folder, a trace, or a log.")
     ],
-    output: Annotated[Path, Option("--output", "-o", help="The policy file to write.", show_default=False)],
+    output: options.PolicyFile,
     tp: options.Tp = 1,
     ep: Annotated[int, Option(min=1, help="The expert-parallel size.")] = 1,
     m: options.Tokens = None,
@@ -28,12 +26,8 @@ def tune(
     space: Annotated[str | None, Option(help="A sweep file or a preset's name, to start from.")] = None,
     max_instances: options.MaxInstances = None,
     top_k: Annotated[int, Option(min=1, help="How many kernels to measure on a shape before refining.")] = 12,
-    refine: Annotated[
-        int, Option(min=0, metavar="ROUNDS", help="Of trying the best kernels' neighbours.")
-    ] = 2,
-    time_budget: Annotated[
-        float | None, Option(min=0.001, help="Stop measuring after this many seconds.")
-    ] = None,
+    refine: options.Refine = 2,
+    time_budget: options.TimeBudget = None,
     db: options.Db = None,
     mode: options.TimingMode = "burst",
     devices: options.Devices = None,
@@ -42,10 +36,10 @@ def tune(
     force: options.Force = False,
 ) -> None:
     """Tune all of a model's GEMMs, write one policy file, and print the time of a pass before and after."""
-    from workbench.results.output import check_writable, csv_text
+    from workbench.results.output import check_writable
 
-    if format not in _FORMATS:
-        raise unknown("format", format, _FORMATS)
+    if format not in options.REPORT_FORMATS:
+        raise unknown("format", format, options.REPORT_FORMATS)
     output = output.expanduser()
     check_writable(output)
     earlier = _tuned_problems(output) if output.is_file() and not force else set()
@@ -75,9 +69,7 @@ def tune(
     policy.export(output, "json", force=True)
     if format == "csv":
         print(*report.notes, sep="\n", file=sys.stderr)
-    print(
-        {"text": f"{report}\n", "markdown": report.to_markdown(), "csv": csv_text(report.df)}[format], end=""
-    )
+    options.print_report(report, format)
     print(f"Wrote {output}", file=sys.stderr)
     raise Exit(int(len(policy.failures) > 0))
 

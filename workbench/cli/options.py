@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
+from workbench.model.columns import ADDED
 from workbench.model.errors import InputError, one_line
 from workbench.model.spec import ACTIVATIONS
 
@@ -54,6 +55,11 @@ Devices = Annotated[
 Scheduler = Annotated[
     str | None, Option(metavar="ADDRESS", help="Run on all the devices of this Dask scheduler's workers.")
 ]
+KernelTimeout = Annotated[float, Option(min=0.001, help="Seconds for one kernel on one problem.")]
+TimeBudget = Annotated[float | None, Option(min=0.001, help="Stop measuring after this many seconds.")]
+Refine = Annotated[
+    int, Option(min=0, metavar="ROUNDS", help="Then try the neighbours of each shape's best kernels.")
+]
 Seed = Annotated[int, Option(min=0, help="For sampling, the order of measuring, and operands' addresses.")]
 
 
@@ -63,6 +69,7 @@ POLICY_HELP = (
 )
 
 Policy = Annotated[str, Argument(metavar="POLICY", help=POLICY_HELP, show_default=False)]
+PolicyFile = Annotated[Path, Option("--output", "-o", help="The policy file to write.", show_default=False)]
 Db = Annotated[Path | None, Option(help="The result store. Default: your own; see doctor.")]
 Problems = Annotated[list[str] | None, Option(help="Only these shapes, with their weights. Can repeat.")]
 Force = Annotated[bool, Option("--force", help="Replace what exists.")]
@@ -79,6 +86,28 @@ SwitchFilter = Annotated[
 ]
 ActivationFilter = Annotated[str | None, Option(help="Only the rows with this activation, or '' for none.")]
 Run = Annotated[str | None, Option(help="Only this run's rows: its number, or last.")]
+
+REPORT_FORMATS = ("text", "markdown", "csv")
+
+
+def problem_options(context: Context) -> dict[str, Any]:
+    """The keywords of `load_problems` for those flags of the kind of GEMM that the command was given.
+
+    The datatypes and the layout are not among them, since each command applies those in its own way.
+    """
+    given = {name: context.params.get(name) for name in ("fast_accumulation", *ADDED)}
+    given["d_operands"] = context.params.get("add")
+    return {name: value for name, value in given.items() if value or value == ""}
+
+
+def print_report(report: Any, format: str) -> None:
+    """Prints scores, or a model's report, in one of REPORT_FORMATS."""
+    from workbench.results.output import csv_text
+
+    if format == "text":
+        print(report)
+    else:
+        print(csv_text(report.df) if format == "csv" else report.to_markdown(), end="")
 
 
 def run_named(text: str | None) -> Any:

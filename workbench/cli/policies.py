@@ -10,12 +10,10 @@ import workbench
 from workbench.cli import options
 from workbench.model.errors import InputError, unknown
 
-_FORMATS = ("text", "markdown", "csv")
-
 
 def fit(
     context: Context,
-    output: Annotated[Path, Option("--output", "-o", help="The policy file to write.", show_default=False)],
+    output: options.PolicyFile,
     db: options.Db = None,
     kind: Annotated[str, Option(help="table, tree or model.")] = "tree",
     max_kernels: Annotated[int | None, Option(min=1, help="Default: 16 for a tree, else any number.")] = None,
@@ -107,10 +105,8 @@ def score(
     m: options.Tokens = None,
 ) -> None:
     """Print policies' held-out efficiency, and their speedups over a baseline and the vendor's library."""
-    from workbench.results.output import csv_text
-
-    if format not in _FORMATS:
-        raise unknown("format", format, _FORMATS)
+    if format not in options.REPORT_FORMATS:
+        raise unknown("format", format, options.REPORT_FORMATS)
     scores = workbench.score_policies(
         policies,
         db,
@@ -127,10 +123,7 @@ def score(
         kernel_timeout_s=kernel_timeout,
         **_filters(context),
     )
-    if format == "text":
-        print(scores)
-    else:
-        print(csv_text(scores.df) if format == "csv" else scores.to_markdown(), end="")
+    options.print_report(scores, format)
     raise Exit(int(len(scores.failures) > 0 or (baseline is not None and len(scores.regressions) > 0)))
 
 
@@ -142,6 +135,7 @@ def _filters(context: Context) -> dict[str, Any]:
 
 
 def pick(
+    context: Context,
     policy: options.Policy,
     sizes: Annotated[
         list[str] | None, Argument(metavar="[M N K]", help="Or MxNxK.", show_default=False)
@@ -169,17 +163,8 @@ def pick(
     words = [word for text in sizes or () for word in text.lower().split("x")]
     if len(words) != (0 if problems else 3):
         raise InputError("give a shape as M N K, or else --problems; a batch size goes in --batch")
-    listed = workbench.load_problems(
-        problems or workbench.Problem(*checked_sizes(*words)),
-        batch=batch,
-        experts=experts,
-        activation=activation,
-        accumulate=accumulate or None,
-        out_dtype=out_dtype,
-        tp=tp,
-        ep=ep,
-        m=m,
-    )
+    source, kind = problems or workbench.Problem(*checked_sizes(*words)), options.problem_options(context)
+    listed = workbench.load_problems(source, out_dtype=out_dtype, tp=tp, ep=ep, m=m, **kind)
     loaded = policy_for(policy, listed, family=family, arch=arch, dtype=dtype)
     options.say_which(policy, loaded)
     if problems:

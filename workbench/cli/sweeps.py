@@ -1,4 +1,4 @@
-"""The commands on sweeps and their results: `shapes`, `expand`, `sweep`, `import` and `results`."""
+"""The commands on sweeps and results: `shapes`, `expand`, `sweep`, `explain`, `import` and `results`."""
 
 import os
 import sys
@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Exit, Option
+from typer import Argument, Context, Exit, Option
 
 import workbench
 from workbench.cli import options
@@ -18,6 +18,7 @@ _FORMATS = ("csv", "ck", "parquet")
 
 
 def shapes(
+    context: Context,
     sources: Annotated[
         list[str], Argument(metavar="SOURCE...", help="Files, suites, or shapes as MxNxK,MxNxK.")
     ],
@@ -43,28 +44,10 @@ def shapes(
     from workbench.model.columns import ADDED
     from workbench.results.output import csv_text
 
-    problems = workbench.load_problems(
-        sources,
-        dtype=dtype,
-        layout=layout,
-        d_operands=add or None,
-        fast_accumulation=fast_accumulation or None,
-        batch=batch,
-        experts=experts,
-        experts_per_token=experts_per_token,
-        routing=routing,
-        activation=activation,
-        accumulate=accumulate or None,
-        out_dtype=out_dtype,
-        tp=tp,
-        ep=ep,
-        m=m,
-        backward=backward,
-    )
+    kind = options.problem_options(context) | {"dtype": dtype, "layout": layout, "out_dtype": out_dtype}
+    problems = workbench.load_problems(sources, tp=tp, ep=ep, m=m, backward=backward, **kind)
     table = pd.DataFrame(map(as_row, problems))
-    table = table[
-        [*(name for name in table if name not in ADDED), *ADDED]
-    ]  # Release 0.1's keep their places.
+    table = table[[*table.columns.drop(ADDED), *ADDED]]  # Release 0.1's columns keep their places.
     table["weight"] = table["weight"].map("{:.15g}".format)  # A call count keeps all its digits.
     print(csv_text(table), end="")
 
@@ -104,6 +87,7 @@ def expand(
 
 
 def sweep(
+    context: Context,
     problems: Annotated[list[str], Option(help="A file, a suite, or shapes as MxNxK,MxNxK. Can repeat.")],
     space: options.Space = None,
     family: options.Families = None,
@@ -130,8 +114,8 @@ def sweep(
         bool, Option("--compile-only", help="Build and inspect, but run nothing.")
     ] = False,
     max_instances: options.MaxInstances = None,
-    kernel_timeout: Annotated[float, Option(min=0.001, help="Seconds for one kernel on one problem.")] = 60,
-    time_budget: Annotated[float | None, Option(min=0.001, help="Stop after this many seconds.")] = None,
+    kernel_timeout: options.KernelTimeout = 60,
+    time_budget: options.TimeBudget = None,
     top_k: Annotated[
         int | None, Option(min=1, help="Only each shape's k best kernels by prediction.")
     ] = None,
@@ -140,9 +124,7 @@ def sweep(
     ] = None,
     devices: options.Devices = None,
     scheduler: options.Scheduler = None,
-    refine: Annotated[
-        int, Option(min=0, metavar="ROUNDS", help="Then try the neighbours of each shape's best kernels.")
-    ] = 0,
+    refine: options.Refine = 0,
     tp: options.Tp = 1,
     ep: options.Ep = None,
     m: options.Tokens = None,
@@ -162,21 +144,8 @@ def sweep(
             if os.path.realpath(csv.expanduser()) == os.path.realpath(os.path.expanduser(other)):  # noqa: PTH111
                 raise InputError(f"--csv would overwrite {csv}, which this sweep reads")
         check_writable(csv.expanduser())
-    listed: list[workbench.Problem] = workbench.load_problems(
-        problems,
-        d_operands=add or None,
-        fast_accumulation=fast_accumulation or None,
-        batch=batch,
-        experts=experts,
-        experts_per_token=experts_per_token,
-        routing=routing,
-        activation=activation,
-        accumulate=accumulate or None,
-        tp=tp,
-        ep=ep,
-        m=m,
-        backward=backward,
-    )
+    kind = options.problem_options(context)
+    listed = list(workbench.load_problems(problems, tp=tp, ep=ep, m=m, backward=backward, **kind))
     if out_dtype is not None:
         # The datatype is settled first, because `sweep` drops an output type that its datatype lacks.
         chosen = choose_dtype(
