@@ -45,5 +45,11 @@ def check_share(name: str, value: object) -> None:
         raise InputError(f"{name} cannot be {value!r}; accepted: a share between 0 and 1, as 0.05 is 5%")
 
 
+def check_switch(name: str, value: object) -> None:
+    """Text such as "false", which papermill passes, would count as true."""
+    if not isinstance(value, bool):
+        raise InputError(f"{name} cannot be {value!r}; accepted: True, False")
+
+
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"

@@ -9,19 +9,18 @@ import pandas as pd
 from workbench.model.reading import FAILURES, Stage, Status
 from workbench.plots.axes import NO_VALUE, axis_order
 from workbench.plots.cells import FAILED, SHOWN, hover_text
-from workbench.plots.style import RED, category_axis, plain, shortened
+from workbench.plots.style import CHARACTER_EM, RED, category_axis, plain, shortened
 
 _BLANKS = [[0, "rgba(128,128,128,0.12)"], [1, RED]]
 """The colours of a skipped cell and of a failed one."""
 _SMALLEST_FONT, _LARGEST_FONT = 8, 14
-_CHARACTER_EM = 0.64
 _LONGEST_TICK = 44
 
-Cell = dict[Any, Any]
+_Cell = dict[Any, Any]
 
 
 @dataclass(frozen=True)
-class Grid:
+class CellGrid:
     """The columns and rows of a grid, and the room in pixels that it can count on."""
 
     xs: Sequence[Any]
@@ -41,22 +40,22 @@ class Grid:
         valued = {place: cell for place, cell in found.items() if pd.notna(cell["_value"])}
         blank = {place: cell for place, cell in found.items() if place not in valued}
 
-        def each(among: dict[Any, Cell], entry: Callable[[Cell], Any], missing: Any = None) -> list[Any]:
+        def each(among: dict[Any, _Cell], entry: Callable[[_Cell], Any], missing: Any = None) -> list[Any]:
             return [[entry(among[x, y]) if (x, y) in among else missing for x in self.xs] for y in self.ys]
 
-        def marks(cell: Cell) -> str:
+        def marks(cell: _Cell) -> str:
             return str(cell["_mark"]) + FAILED * bool(cell["_failures"])
 
         # Numbers that would run together are left to the hover text. The marks always show.
         size = self._font_size(len(text(c["_value"])) + 1.4 * len(marks(c)) for c in valued.values())
 
-        def label(cell: Cell) -> str:
+        def label(cell: _Cell) -> str:
             shown = text(cell["_value"]) * bool(size) + marks(cell)
             return f"<b>{shown}</b>" if size and bold_finals and cell["stage"] == Stage.FINAL else shown
 
         small = min(11, self._font_size([len(Status.SKIPPED)]))
 
-        def blank_label(cell: Cell) -> str:
+        def blank_label(cell: _Cell) -> str:
             status = NO_VALUE if cell["status"] == Status.OK else str(cell["status"])
             fits = small and self._font_size([len(status)]) >= small
             if status in FAILURES:
@@ -93,7 +92,7 @@ class Grid:
     def axes(self, x_title: str, y_title: str) -> tuple[dict[str, Any], dict[str, Any]]:
         """Labels shrink before plotly slants them, and every row keeps its own."""
         longest = max((len(str(x)) for x in self.xs), default=1)
-        across = self.width / max(1, len(self.xs)) // (_CHARACTER_EM * max(1, longest))
+        across = self.width / max(1, len(self.xs)) // (CHARACTER_EM * max(1, longest))
         down = 0.8 * self.height // max(1, len(self.ys)) - 2
         return (
             _axis(x_title, self.xs, min(12, max(10, across))),
@@ -105,7 +104,7 @@ class Grid:
 
         Plotly's automatic size counts the markup as text.
         """
-        wide = (self.width / max(1, len(self.xs)) - 2) / (_CHARACTER_EM * max(lengths, default=1))
+        wide = (self.width / max(1, len(self.xs)) - 2) / (CHARACTER_EM * max(lengths, default=1))
         size = int(min(_LARGEST_FONT, wide, self.height / max(1, len(self.ys)) - 3))
         return size if size >= _SMALLEST_FONT else 0
 

@@ -13,7 +13,7 @@ from workbench.model.errors import InputError, counted, unknown
 from workbench.model.reading import BASELINE, FAILURES, Stage
 from workbench.plots.axes import TITLES, kernel_axes, problem_axes, values_on
 from workbench.plots.cells import FAILED, SHOWN, TIE, WINNER, Metric, best_per_cell
-from workbench.plots.grid import Grid, labels_of
+from workbench.plots.grid import CellGrid, labels_of
 from workbench.plots.opening import default_value, view_of
 from workbench.plots.selection import rows_of, select_rows, winners_only
 from workbench.plots.shapes import roofs
@@ -151,7 +151,7 @@ def _draw(
     across, between = math.ceil(len(facets) / down), _BETWEEN_FACETS * bool(by)
     height = max(HEIGHT, _AROUND_GRID + down * (between + 12 * len(ys)))
     room = height - _AROUND_GRID
-    grid = Grid(xs, ys, _GRID_WIDTH / across - 12 * bool(by), room / down - between)
+    grid = CellGrid(xs, ys, _GRID_WIDTH / across - 12 * bool(by), room / down - between)
 
     known = cells["_value"].dropna()
     colours = {"colorscale": "Viridis", "reversescale": not metric.higher_is_better, "colorbar": COLOURBAR}

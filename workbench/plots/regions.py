@@ -10,15 +10,14 @@ import plotly.graph_objects as go
 
 from workbench.model.reading import BASELINE
 from workbench.plots.axes import axis_order, layer_labels
-from workbench.plots.style import AXIS, HEIGHT, LEGEND_BELOW, plain
+from workbench.plots.style import AXIS, CHARACTER_EM, HEIGHT, LEGEND_BELOW, plain
 
 _INK, _VENDOR_FILL = "#1F2328", "#C4C4C4"
 """Every fill is light and opaque, so dark labels can be read on a light page and on a dark one."""
 _AROUND_GRID, _ROW = 150, 12
-_CHARACTER_EM = 0.64
 _MOST_IN_LEGEND = 24
 
-Place = tuple[int, int]
+_Position = tuple[int, int]
 
 
 def regions(picks: pd.DataFrame, width: float) -> tuple[list[go.Bar], dict[str, Any], pd.DataFrame]:
@@ -40,7 +39,7 @@ def regions(picks: pd.DataFrame, width: float) -> tuple[list[go.Bar], dict[str, 
     labels, unlabelled = [], set()
     for region in _connected(tiles):
         tile, (left, bottom, across, down) = tiles[min(region)], _largest_rectangle(region)
-        size = int(min(13, (across * wide - 2) / (_CHARACTER_EM * len(tile)), down * high - 2))
+        size = int(min(13, (across * wide - 2) / (CHARACTER_EM * len(tile)), down * high - 2))
         if size < 8:
             unlabelled.add(tile)
             continue
@@ -75,7 +74,7 @@ def regions(picks: pd.DataFrame, width: float) -> tuple[list[go.Bar], dict[str, 
 
 
 def _without_depth(tile: str) -> str:
-    """ "128x256" for "128x256x64": regions that differ only in tile_k would fray the map.
+    """Turns 128x256x64 into 128x256, since regions that differ only in tile_k would fray the map.
 
     A kernel from a vLLM config has its tile only in its name.
     """
@@ -95,7 +94,7 @@ def _fills(tiles: list[str]) -> dict[str, str]:
     return {tile: fills.get(tile, _VENDOR_FILL) for tile in tiles}
 
 
-def _connected(tiles: dict[Place, str]) -> Iterator[set[Place]]:
+def _connected(tiles: dict[_Position, str]) -> Iterator[set[_Position]]:
     """The sets of cells that have one tile and touch along their sides."""
     left = dict(tiles)
     while left:
@@ -109,7 +108,7 @@ def _connected(tiles: dict[Place, str]) -> Iterator[set[Place]]:
         yield set(found)
 
 
-def _largest_rectangle(region: set[Place]) -> tuple[int, int, int, int]:
+def _largest_rectangle(region: set[_Position]) -> tuple[int, int, int, int]:
     """The first column and line, the width and the height of the best place for a region's label."""
     options = []
     for x, y in sorted(region):
@@ -121,7 +120,7 @@ def _largest_rectangle(region: set[Place]) -> tuple[int, int, int, int]:
     return max(options, key=lambda box: (min(box[2], 2), box[2] * box[3]))  # A label needs width most.
 
 
-def _borders(tiles: dict[Place, str]) -> str:
+def _borders(tiles: dict[_Position, str]) -> str:
     """An SVG path along every side of a cell whose neighbour has another tile, or is empty."""
     sides = set()
     for (x, y), tile in tiles.items():

@@ -77,11 +77,8 @@ def select_rows(
         # The baseline has no knobs, and stays for comparison.
         knobless = name in ("family", "kernel") or own.isna()
         kept &= matches | ((rows["family"] == BASELINE) & knobless).to_numpy(bool)
-    rows = (
-        rows
-        if wanted is None
-        else rows[[name for name in rows if name in {*wanted, *UNLIKE, "baseline_job"}]]
-    )
+    if wanted is not None:
+        rows = rows[[name for name in rows if name in {*wanted, *UNLIKE, "baseline_job"}]]
     rows = rows if kept.all() else rows.take(np.flatnonzero(kept))
     _refuse_mixture(rows, axes)
     return rows

@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 import plotly.graph_objects as go
 
-from workbench.model.reading import BASELINE
+from workbench.model.reading import BASELINE, device_in_words
 from workbench.results.caveats import baseline_jobs, earlier_kernels, job_name, was_interpreted
 from workbench.results.labels import kind_labels
 
@@ -29,17 +29,20 @@ COLOURBAR: dict[str, Any] = {
 LEGEND_BELOW = {"orientation": "h", "yref": "container", "y": 0, "yanchor": "bottom"}
 HEIGHT = 460
 """A figure's height in pixels, unless its rows need more. With a toolbar, it fits a laptop's screen."""
+CHARACTER_EM = 0.64
+"""About the width of a character, as a share of the font's size."""
+TOOLS = {
+    "aiter": "AITER",
+    "ck": "CK",
+    "ckprofiler": "ckProfiler",
+    "cutlass": "CUTLASS",
+    "inductor": "Inductor",
+}
+TOOLS |= {"hipblaslt": "hipBLASLt", "rocblas": "rocBLAS", "tunableop": "TunableOp"}
+"""The tool that an imported family's rows come from."""
 
 _MOST_LABELS = 60
 _TITLE_CHARACTERS, _SUBTITLE_CHARACTERS = 100, 135
-_TOOLS = {
-    "aiter": "AITER",
-    "tunableop": "TunableOp",
-    "hipblaslt": "hipBLASLt",
-    "ck": "CK",
-    "ck_tile_mx": "CK",
-}
-"""The tool that an imported family's rows come from."""
 
 
 def figure(traces: list[Any], title: str, subtitle: str, **layout: Any) -> go.Figure:
@@ -147,11 +150,10 @@ def provenance(rows: pd.DataFrame) -> str:
     origins, devices = " and ".join(rows["origin"].unique()), ", ".join(rows["device"].unique())
     text = f"{dtypes}, {origins} on {devices}"
     if origins == "imported":
-        tools = {_TOOLS.get(name, name) for name in set(rows["family"].unique()) - {BASELINE, "imported"}}
+        names = TOOLS | {"ck_tile_mx": TOOLS["ck"]}
+        tools = {names.get(name, name) for name in set(rows["family"].unique()) - {BASELINE, "imported"}}
         source = f" from {' and '.join(sorted(tools))}" * bool(tools)
-        text = (
-            f"{dtypes}, imported{source}, timed on {'an unnamed device' if devices == 'unknown' else devices}"
-        )
+        text = f"{dtypes}, imported{source}, timed on {device_in_words(devices)}"
     if origins == "recorded":
         text += f", {rows['time'].max():%Y-%m-%d}" + ", with earlier kernels" * bool(earlier_kernels(rows))
     if jobs := baseline_jobs(rows):

@@ -12,7 +12,7 @@ from workbench.model.errors import counted
 from workbench.model.reading import BASELINE, FAILURES, UNTIMED, Status
 from workbench.plots.axes import TITLES, values_on
 from workbench.plots.cells import FAILED, Metric, best_per_cell
-from workbench.plots.grid import Grid, labels_of
+from workbench.plots.grid import CellGrid, labels_of
 from workbench.plots.opening import fullness, size_axes
 from workbench.plots.selection import select_rows, winners_only
 from workbench.plots.style import (
@@ -39,8 +39,7 @@ _MAP, _LIST, _GAP = 0.56, 0.42, 0.1
 _MOST_KNOBS, _MOST_CAUSES = 7, 3
 _EVEN = "#E8E8E8"
 """The colour of a speedup of 1."""
-_WIDTH, _AROUND_MAP = 730, 130
-_CHARACTER = 7
+_WIDTH, _AROUND_MAP, _CHARACTER = 730, 130, 7
 """In pixels: the width that the plots share, the height around them, and the width of a letter."""
 _MOST_LISTED = 16
 
@@ -58,10 +57,10 @@ def overview(data: Any, **filters: Any) -> go.Figure:
         return empty("Overview", provenance(rows), "These results have no kernel but the vendor library's.")
     failures = _what_failed(rows)
     if winners_only(rows) and not rows["status"].isin(FAILURES).any():  # The map can have all the room.
-        title, traces, layout = _shape_map(rows, own, alone=True)
+        title, traces, layout = _shape_map(own, alone=True)
         remark = f"{provenance(rows)}. Only each shape's winner is known, and none failed"
         return figure(traces, title, remark, showlegend=False, **layout)
-    title, traces, layout = _shape_map(rows, own, alone=False)
+    title, traces, layout = _shape_map(own, alone=False)
     side = layout["xaxis"]["domain"][1] + _GAP
     bottom = 17 * (len(failures) + 0.6) / (layout["height"] - _AROUND_MAP)
     knobs, axes, heading = _knob_bars(own, side, [bottom, 1], layout["height"] - _AROUND_MAP)
@@ -106,7 +105,7 @@ def knob_effects(own: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def _shape_map(rows: pd.DataFrame, own: pd.DataFrame, alone: bool) -> tuple[str, list[Any], dict[str, Any]]:
+def _shape_map(own: pd.DataFrame, alone: bool) -> tuple[str, list[Any], dict[str, Any]]:
     """The figure's title, and the traces and the layout of its map. `alone` gives it the whole width."""
     best = own.loc[winners(own.assign(_row=own.index), with_baseline=False)["_row"]]
     shapes, text = counted(own["shape"].nunique(), "shape"), number
@@ -125,10 +124,8 @@ def _shape_map(rows: pd.DataFrame, own: pd.DataFrame, alone: bool) -> tuple[str,
         compiled = own[own["status"].isin(UNTIMED)]
         did = "passed" if (compiled["status"] == Status.CHECKED).any() else "compiled"
         best = compiled.drop_duplicates("shape")
-        heading, values = (
-            f"Kernels that {did}",
-            compiled.groupby("shape")["M"].transform("size")[best.index],
-        )
+        heading = f"Kernels that {did}"
+        values = compiled.groupby("shape")["M"].transform("size")[best.index]
         title = f"{compiled['kernel'].nunique():,} of {counted(own['kernel'].nunique(), 'kernel')} {did}"
         title = f"{title}, for {shapes}" if len(best) else f"No kernel was timed, on {shapes}"
         colours |= {
@@ -156,7 +153,7 @@ def _shape_map(rows: pd.DataFrame, own: pd.DataFrame, alone: bool) -> tuple[str,
     }
     domains, traces = [[0.0, 1.0]] if len(parts) == 1 else [[90 / room, 1], [0, 26 / room]], []
     for (_, x, y), cells, (low, high), n in zip(parts, boxes, domains, ("", "3"), strict=False):
-        grid = Grid(labels_of(cells, "_x"), labels_of(cells, "_y"), _WIDTH * span[1], room * (high - low))
+        grid = CellGrid(labels_of(cells, "_x"), labels_of(cells, "_y"), _WIDTH * span[1], room * (high - low))
         xaxis, yaxis = grid.axes(*("" if n or axis == "dtype" else TITLES.get(axis, axis) for axis in (x, y)))
         if n:
             xaxis["tickfont"] = {"size": 9}
@@ -243,8 +240,4 @@ def _knob_bars(
         "xaxis2": xaxis | {"tickformat": "~%" if timed else ",", "tickangle": 0, "nticks": 4},
         "yaxis2": yaxis | {"showgrid": False},
     }
-    return (
-        traces,
-        axes,
-        "<b>Speed lost by fixing a knob</b>" if timed else "<b>Registers by knob</b>",
-    )
+    return traces, axes, "<b>Speed lost by fixing a knob</b>" if timed else "<b>Registers by knob</b>"

@@ -8,7 +8,7 @@ import pandas as pd
 
 from workbench.comparison.stored import read_cells
 from workbench.model import columns
-from workbench.model.errors import InputError, counted
+from workbench.model.errors import InputError, check_switch, counted
 from workbench.reports.findings import Check
 from workbench.results.output import check_writable, write_csv
 
@@ -22,8 +22,7 @@ class Baseline:
 
     def __init__(self, source: PathSource, accept: bool, needed: Sequence[str]) -> None:
         """`needed` are the columns that tell this gate's file from any other."""
-        if not isinstance(accept, bool):  # papermill passes `false` as text, which is true.
-            raise InputError(f"accept cannot be {accept!r}; accepted: True, False")
+        check_switch("accept", accept)
         if not isinstance(source, str | os.PathLike):
             raise InputError(f"baseline cannot be {source!r}; accepted: the path of a CSV file")
         self.path, self._needed = Path(source).expanduser(), needed

@@ -11,7 +11,7 @@ from workbench.families.registry import FamilySource
 from workbench.families.spaces import SpaceSource
 from workbench.formats.problems import ProblemSource
 from workbench.model import columns
-from workbench.model.errors import InputError, counted
+from workbench.model.errors import check_switch, counted
 from workbench.model.reading import Status
 from workbench.reports.findings import Check, Findings
 from workbench.reports.gates.baseline import Baseline, PathSource
@@ -56,8 +56,7 @@ def compile_gate(
     """
     problems = model_problems(problems, options)
     check_options(options, "arch")
-    if not isinstance(code, bool):  # papermill passes `false` as text, which is true.
-        raise InputError(f"code cannot be {code!r}; accepted: True, False")
+    check_switch("code", code)
     stored = Baseline(baseline, accept, _NEEDED)
     results = sweep(problems, space, family=family, compile_only=True, fresh=True, **options)
     fresh, old = results.df, stored.matching(results.df)

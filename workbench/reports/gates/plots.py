@@ -7,10 +7,10 @@ import pandas as pd
 import plotly.graph_objects as go
 
 from workbench.model.reading import BASELINE, FAILURES
-from workbench.plots.style import BLUE, GREY, GRID, ORANGE, category_axis, figure, plain
+from workbench.plots.style import AXIS, BLUE, GREY, ORANGE, category_axis, figure, plain
 from workbench.results.labels import shape_labels
 
-_AXIS = {"automargin": True, "gridcolor": GRID, "zeroline": False}
+_AXIS = AXIS | {"zeroline": False}
 _MARKERS = ((BLUE, "circle"), ("#009E73", "square"), ("#CC79A7", "diamond"), ("#E69F00", "triangle-up"))
 
 

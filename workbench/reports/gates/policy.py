@@ -10,7 +10,7 @@ from workbench.families.registry import FamilySource
 from workbench.families.spaces import SpaceSource
 from workbench.formats.problems import ProblemSource, load_problems
 from workbench.model import columns
-from workbench.model.errors import InputError, check_share, counted
+from workbench.model.errors import InputError, check_share, check_switch, counted
 from workbench.model.problem import Problem, as_row, problem_of
 from workbench.model.reading import BASELINE, MODES, Status
 from workbench.model.spec import GemmSpec
@@ -30,8 +30,15 @@ from workbench.sweeps.target import choose_target
 from workbench.tuning.score import score_policies
 from workbench.tuning.scores import Scores
 
-_SHAPE = ["M", "N", "K", "dtype", *(name for name in columns.ADDED if name not in columns.GROUPING[1:])]
-"""What tells one pick in a baseline from another."""
+_SHAPE = [
+    "M",
+    "N",
+    "K",
+    "dtype",
+    *(name for name in columns.ADDED if name not in columns.GROUPING),
+    "experts",
+]
+"""What tells one pick in a baseline from another. A policy picks before it knows the routing."""
 _RECORDED = [*columns.SETTING, *_SHAPE, "pick"]
 
 
@@ -66,8 +73,8 @@ def policy_gate(
     problems = model_problems(problems, options)
     check_options(options, "mode")
     check_share("least_efficiency", least_efficiency)
-    if vendor is not None and not isinstance(vendor, bool):
-        raise InputError(f"vendor cannot be {vendor!r}; accepted: True, False, None")
+    if vendor is not None:
+        check_switch("vendor", vendor)
     stored = Baseline(baseline, accept, _RECORDED)
     loaded = read_unbound(policy, dtype=options.get("dtype"), layout=options.get("layout"))
     if parts := fitted_in(loaded):
@@ -143,7 +150,6 @@ def _against_the_best(
     options: Mapping[str, Any],
 ) -> Scores:
     """Times the picks against `winners`, which names the best kernel for each problem of one kind."""
-
     by_shape = {shape_of(problem): kernel for problem, kernel in winners.items()}
 
     def best_kernel(problem: Problem) -> str | None:

@@ -13,9 +13,10 @@ import pandas as pd
 from workbench.model import columns
 from workbench.model.errors import counted
 from workbench.model.problem import problem_of
-from workbench.model.reading import BASELINE, NO_MODE, UNKNOWN, Status, mode_in_words
+from workbench.model.reading import BASELINE, NO_MODE, Status, device_in_words, mode_in_words
 from workbench.model.spec import GemmSpec
 from workbench.plots.selection import with_shapes
+from workbench.plots.style import TOOLS
 from workbench.results.caveats import caveats, was_interpreted
 from workbench.results.contents import RunContents, read_contents
 from workbench.results.database import json_field, reading
@@ -31,8 +32,6 @@ ROW = "_row"
 """The column of `Part.leaders` that has each row's index in the results."""
 
 _MOST_RUNS = 100
-_TOOLS = {"tunableop": "TunableOp", "aiter": "AITER", "hipblaslt": "hipBLASLt", "ck": "CK"}
-_TOOLS |= {"cutlass": "CUTLASS", "ckprofiler": "ckProfiler", "inductor": "Inductor", "rocblas": "rocBLAS"}
 _SWITCHES = {"batch": "batched", "experts": "grouped"}
 """The sizes that make another kind of GEMM when they are above 1, and what such a GEMM is called."""
 _KIND = [name for name in columns.PROBLEM if name not in (*"MNK", *_SWITCHES, *columns.GROUPING)]
@@ -53,7 +52,7 @@ class Source:
 
     @property
     def option(self) -> Option:
-        group = f"On {device_name(self.device)}" if self.device else "This store"
+        group = f"On {device_in_words(self.device)}" if self.device else "This store"
         return Option(self.label, self.key, "Recordings" if self.is_recording else group)
 
     @property
@@ -98,11 +97,7 @@ def _run_source(store: Path, run: Any, contents: RunContents) -> Source:
 
 
 def tool_names(families: Iterable[str]) -> str:
-    return " + ".join(_TOOLS.get(family, family) for family in families if family != BASELINE)
-
-
-def device_name(device: str) -> str:
-    return "an unnamed device" if device == UNKNOWN else device
+    return " + ".join(TOOLS.get(family, family) for family in families if family != BASELINE)
 
 
 def nearest_comparable(shown: "Part", others: Sequence[Source]) -> Source | None:
@@ -187,7 +182,7 @@ class Part:
             return "in Triton's interpreter, which tells nothing of speed."
         if not self.timed:
             return f"for {self.setting['arch']}. Nothing was run, so there is no speed."
-        where = f"on {device_name(self.setting['device'])}"
+        where = f"on {device_in_words(self.setting['device'])}"
         if self.origins == ["imported"]:
             return f"from {tool_names(self.rows['family'].unique()) or BASELINE}, {where}. Not timed here."
         when = f"{where}, {self.rows['time'].max():%Y-%m-%d}, {mode_in_words(self.setting['mode'])}."
@@ -233,7 +228,7 @@ def parts_of(source: Source) -> list[Part]:
 def _where(head: dict[str, Any], heads: list[dict[str, Any]]) -> list[str]:
     """The fewest words that tell a part's device and mode from the other parts'."""
     words = {
-        "device": device_name(head["device"]) or "compiled only",
+        "device": device_in_words(head["device"]) or "compiled only",
         "arch": head["arch"],
         "cu_count": counted(head["cu_count"], "CU") if head["cu_count"] else "CUs unknown",
         "mode": mode_in_words(head["mode"]),
