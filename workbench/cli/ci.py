@@ -67,15 +67,18 @@ def compare(
         check_writable(diff := diff.expanduser())
     if problems and (db or old_run or new_run):
         raise InputError("--problems times two variants now, so it takes no --db, --old-run or --new-run")
-    kind = options.problem_options(context) | ({} if out_dtype is None else {"out_dtype": out_dtype})
+    kind = options.problem_options(context)
+    kind |= {} if out_dtype is None else {"out_dtype": out_dtype}
     if kind and not problems:
         raise InputError(f"--{next(iter(kind)).replace('_', '-')} can only apply to --problems")
     problems = for_model(problems or None, tp, ep, m)
     inputs = [old, new] if problems or code else [_stored(old, old_run, db), _stored(new, new_run, db)]
     if db and not any(map(_is_run, (old, new))):
         raise InputError("--db holds the runs that OLD and NEW name by number or as last, and neither does")
-    if problems:  # An output type needs its datatype.
-        problems = workbench.load_problems(problems, dtype=dtype if out_dtype else None, **kind)
+    # An output type can only be checked against its datatype.
+    listed = (
+        workbench.load_problems(problems, dtype=dtype if out_dtype else None, **kind) if problems else None
+    )
     comparison = workbench.compare(
         *inputs,
         threshold=threshold,
@@ -84,7 +87,7 @@ def compare(
         layout=layout,
         mode=mode,
         device=device,
-        problems=problems,
+        problems=listed,
         space=space,
         max_instances=max_instances,
         seed=seed,

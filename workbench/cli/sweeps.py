@@ -44,7 +44,8 @@ def shapes(
     from workbench.model.columns import ADDED
     from workbench.results.output import csv_text
 
-    kind = options.problem_options(context) | {"dtype": dtype, "layout": layout, "out_dtype": out_dtype}
+    kind = options.problem_options(context)
+    kind |= {"dtype": dtype, "layout": layout, "out_dtype": out_dtype}
     problems = workbench.load_problems(sources, tp=tp, ep=ep, m=m, backward=backward, **kind)
     table = pd.DataFrame(map(as_row, problems))
     table = table[[*table.columns.drop(ADDED), *ADDED]]  # Release 0.1's columns keep their places.
