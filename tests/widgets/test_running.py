@@ -29,7 +29,7 @@ SLOW_OR_WRONG = """
 
 def wait_for(panel, words):
     while words not in panel.text("bar"):
-        assert panel.state.workspace.sweep.running, panel.text("bar")
+        assert panel.state.workspace.is_running("sweep"), panel.text("bar")
         time.sleep(0.05)
         panel.do("choose", "form", True)
 
@@ -173,6 +173,6 @@ def test_a_sweep_a_fit_and_an_export_on_the_gpu(db):
 
     panel.choose(policy_view="confirm", confirm_shapes="100x2048x2048")
     panel.finish("confirm")
-    confirmed = panel.state.workspace.tasks["confirm"]
+    confirmed = panel.state.workspace.jobs["confirm"]
     assert confirmed.result is not None, confirmed.error
     assert confirmed.result.df[["kernel", "status"]].to_numpy().tolist() == [[picked.kernel, "ok"]]

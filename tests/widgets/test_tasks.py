@@ -23,7 +23,7 @@ def test_picks_are_confirmed_on_the_shapes_shown_and_into_the_panels_store(db):
     panel.finish("fit")
     panel.choose(policy_view="confirm")
     panel.finish("confirm")
-    scores = panel.state.workspace.tasks["confirm"].result
+    scores = panel.state.workspace.jobs["confirm"].result
     assert scores.df[["M", "weight", "status"]].to_numpy().tolist() == [[8, 8, "ok"], [16, 16, "ok"]]
     timed = workbench.open_results(db, run="last").df
     assert timed[list(routed)].drop_duplicates().to_dict("records") == [routed]

@@ -5,8 +5,8 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context, copy_context
-from dataclasses import replace
+from contextvars import Context, ContextVar, copy_context
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -14,7 +14,6 @@ import numpy as np
 
 from workbench.fitting.cost_fitting import fit_cost_model
 from workbench.fitting.matrix import Losses, Matrix, greedy_order, legality, within_budget
-from workbench.fitting.progress import PROGRESS, FitProgress
 from workbench.fitting.tree_growth import grow_tree
 from workbench.model.cancelling import check_cancelled
 from workbench.model.problem import MAX_SIZE
@@ -44,6 +43,17 @@ _THREADS = 3
 """How many folds are fitted at once. More would only wait for Python's interpreter lock."""
 _BUDGETS = (1, 2, 4, 8, 16, 32)
 _TOP_KS = (1, 2, 4, 8, 16)
+
+
+@dataclass
+class FitProgress:
+    steps: int = 0
+    """Two for the fit itself and for each fold: the losses, then the selector. 0 until the data is read."""
+    done: int = 0
+
+
+PROGRESS: ContextVar[FitProgress | None] = ContextVar("fit_progress", default=None)
+"""Set by the panel, to follow a fit from another thread."""
 
 
 class Learner:

@@ -17,6 +17,7 @@ from plotly.offline import get_plotlyjs
 from workbench.model.errors import InputError
 from workbench.widgets.rendering import REGIONS, Renderer
 from workbench.widgets.state.basics import message
+from workbench.widgets.state.files import download, import_file, upload
 from workbench.widgets.state.panel_state import Notice, PanelState
 
 MOST_UPLOAD_MB = 256
@@ -114,7 +115,7 @@ class Page(ipywidgets.Box):
             "self_test": state.self_test,
             "open_policy": lambda: state.open_policy(event["value"]),
             "remove_policy": lambda: state.policies.remove(event["value"]),
-            "import": lambda: state.import_results(event["value"]),
+            "import": lambda: import_file(state, event["value"]),
             "dismiss": state.dismiss,
             "upload": lambda: self._upload(event, data),
             "download": lambda: self._download(event),
@@ -141,10 +142,10 @@ class Page(ipywidgets.Box):
             self._chunks[event["name"]] = bytearray()
         self._chunks[event["name"]] += data
         if not event.get("more"):
-            self.state.upload(event["name"], event["file"], bytes(self._chunks.pop(event["name"])))
+            upload(self.state, event["name"], event["file"], bytes(self._chunks.pop(event["name"])))
 
     def _download(self, event: Event) -> None:
-        name, content = self.state.download(event["name"])
+        name, content = download(self.state, event["name"])
         self.send({"download": event["stamp"], "name": name}, [content])
 
     def _submit(self, pool: ThreadPoolExecutor, work: Callable[..., None], *arguments: Any) -> None:

@@ -16,6 +16,7 @@ from workbench.model.problem import LABELS, Problem, as_row, without_defaults
 from workbench.model.reading import BASELINE, Stage, Status
 from workbench.plots.shapes import samples
 from workbench.plots.style import number
+from workbench.policies.fitted import Recipe
 from workbench.results.labels import shape_labels
 from workbench.results.verdicts import THRESHOLD, Verdict
 from workbench.sweeps.cell_details import command_for, describe_cell, readings_of
@@ -28,7 +29,7 @@ from workbench.widgets.state import downloads, form, tabs, tasks
 from workbench.widgets.state.basics import Call, Variable, menu, message
 from workbench.widgets.state.code import code_of
 from workbench.widgets.state.panel_state import TABS, PanelState
-from workbench.widgets.state.policies import Entry, built_in_policies
+from workbench.widgets.state.policies import PolicyEntry, built_in_policies
 from workbench.widgets.state.selection import Selection
 from workbench.widgets.state.sources import ROW
 
@@ -93,7 +94,7 @@ _ENVIRONMENT.filters |= {
     "records": lambda rows: rows.head(_MOST_ROWS).to_dict("records"),
     "highlighted": lru_cache(maxsize=2)(highlighting.highlighted),
     "as_html": lambda policy: Markup(policy._repr_html_()),  # It escapes its own text.
-    "mismatch": Entry.mismatch,
+    "mismatch": PolicyEntry.mismatch,
     "sentence": _sentence,
     "milliseconds": milliseconds,
 }
@@ -106,7 +107,7 @@ _ENVIRONMENT.globals |= {
     **{each.__name__: each for each in (built_in_policies, code_of, command_for, describe_cell)},
     **{"tasks": tasks, "diagnose": diagnose},
     **{"tabs": tabs, "THRESHOLD": THRESHOLD, "TREE_KERNELS": TREE_KERNELS, "MOST_CHIPS": _MOST_CHIPS},
-    "TUNED": TUNED,
+    **{"TUNED": TUNED, "Recipe": Recipe},
 }
 
 

@@ -1,7 +1,7 @@
 """What the state is built from: menus, cached values, and calls that can be run or written as Python."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from keyword import iskeyword
 from operator import attrgetter
 from pathlib import Path
@@ -11,6 +11,8 @@ import workbench
 from workbench.model.errors import InputError, WorkbenchError, one_line
 
 T = TypeVar("T")
+Choices = Mapping[str, Any]
+"""What the user chose in the views, by name."""
 
 _CODE_WIDTH = 88
 _PANEL_WORDS = {

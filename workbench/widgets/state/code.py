@@ -7,7 +7,7 @@ from workbench.model.errors import InputError, WorkbenchError
 from workbench.widgets.state import tabs
 from workbench.widgets.state.basics import Call
 from workbench.widgets.state.panel_state import PanelState
-from workbench.widgets.state.policies import Entry
+from workbench.widgets.state.policies import PolicyEntry
 from workbench.widgets.state.sources import Part
 from workbench.widgets.state.tasks import Confirmation, VariantComparison
 
@@ -54,13 +54,13 @@ def _kernel_code(state: PanelState, part: Part) -> str:
 
 def _compare_code(state: PanelState, part: Part) -> str:
     if state.choices.get("compare_what") == "variants":
-        task = state.workspace.tasks.get(VariantComparison.kind)
+        task = state.workspace.jobs.get(VariantComparison.kind)
         return task.code if isinstance(task, VariantComparison) else ""
     return pairing.code if (pairing := state.pairing(part)) else ""
 
 
 def _policy_code(state: PanelState, part: Part) -> str:
-    def making(entry: Entry, name: str) -> str:
+    def making(entry: PolicyEntry, name: str) -> str:
         fitted_on, call = state.fits.get(entry.source, (None, None))
         return (call if call and fitted_on is part else Call("load_policy", entry.source)).code(name)
 
@@ -68,7 +68,7 @@ def _policy_code(state: PanelState, part: Part) -> str:
         return ""
     code, rival = making(entry, "policy"), state.rival()[1]
     view = tabs.policy_views(entry, part, state.choices).value
-    task = state.workspace.tasks.get(Confirmation.kind)
+    task = state.workspace.jobs.get(Confirmation.kind)
     if view == "confirm" and isinstance(task, Confirmation) and task.entry.source == entry.source:
         return code + ("" if isinstance(task.rival, str) else making(task.rival, "rival")) + task.call.code()
     if not isinstance(entry.scores(part, rival), str):

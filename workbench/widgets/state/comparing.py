@@ -1,13 +1,12 @@
 """The Compare tab: the results that are shown, against the like part of others."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 from workbench.comparison.result import Comparison
 from workbench.model.errors import InputError
-from workbench.widgets.state.basics import Call, Memo, Menu, Option, Variable, menu, percentage
+from workbench.widgets.state.basics import Call, Choices, Memo, Menu, Option, Variable, menu, percentage
 from workbench.widgets.state.sources import Part, Source, nearest_comparable, parts_of
 
 
@@ -28,6 +27,7 @@ class Pairing:
         return self._call.run()
 
     def compare(self) -> Comparison:
+        """`comparison` as a call, for a template's `attempt`."""
         return self.comparison
 
     @property
@@ -48,7 +48,7 @@ class Comparer:
         self._parts: Memo[list[Part]] = Memo()
         self._pairing: Memo[Pairing] = Memo()
 
-    def menu(self, shown: Part, sources: Sequence[Source], choices: Mapping[str, Any]) -> Menu:
+    def menu(self, shown: Part, sources: Sequence[Source], choices: Choices) -> Menu:
         """The Old menu. Its value is None if nothing is chosen and nothing has a cell in common."""
         others = [source for source in sources if source.key != shown.source.key]
         options = [source.option for source in others]
@@ -59,7 +59,7 @@ class Comparer:
             menu("old", options, nearest.key) if nearest else menu("old", [Option("Choose", None), *options])
         )
 
-    def pairing(self, shown: Part, old: Source, version: object, choices: Mapping[str, Any]) -> Pairing:
+    def pairing(self, shown: Part, old: Source, version: object, choices: Choices) -> Pairing:
         """`version` changes when the rows of `old` may have."""
         threshold = percentage("Threshold", choices.get("threshold", ""))
         parts = self._parts.get((old.key, version), lambda: parts_of(old))

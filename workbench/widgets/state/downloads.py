@@ -14,7 +14,7 @@ from workbench.fitting.public import PublicFittedPolicy, PublicPolicy
 from workbench.model.errors import InputError
 from workbench.policies.policy import collecting_warnings
 from workbench.results.results import Results
-from workbench.widgets.state.policies import Entry
+from workbench.widgets.state.policies import PolicyEntry
 from workbench.widgets.state.sources import Part
 
 File = tuple[str, bytes]
@@ -71,7 +71,7 @@ def policy_file(policy: PublicPolicy, form: str, db: str | None) -> tuple[File, 
 
 
 @lru_cache(maxsize=4)
-def policy_offers(entry: Entry, part: Part) -> tuple[dict[str, Offer], dict[str, str]]:
+def policy_offers(entry: PolicyEntry, part: Part) -> tuple[dict[str, Offer], dict[str, str]]:
     """The formats that this policy can be written in, and by label why the others cannot."""
     offers, refused = {}, {}
     for form in FORMATS if entry.policy else ():

@@ -1,6 +1,5 @@
 """What the Heatmap tab offers for some results, and the plot that the user's choices come to."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
@@ -10,7 +9,7 @@ from workbench.model.reading import BASELINE
 from workbench.plots.axes import TITLES, axis_order, kernel_axes, problem_axes, values_on
 from workbench.plots.heatmaps import METRICS, MOST_FACETS, default_axes, metrics_of
 from workbench.plots.opening import view_of
-from workbench.widgets.state.basics import Call, Menu, Option, menu
+from workbench.widgets.state.basics import Call, Choices, Menu, Option, menu
 from workbench.widgets.state.sources import Part
 
 ANY = Option("any", ["any"])
@@ -54,7 +53,7 @@ class _Offers:
         ]
 
 
-def heatmap_view(part: Part, choices: Mapping[str, Any]) -> HeatmapView:
+def heatmap_view(part: Part, choices: Choices) -> HeatmapView:
     offers = _offers(part)
     opening = offers.opening
     y = menu("y", offers.axes(), choices.get("y"), opening["y"])

@@ -2,11 +2,12 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from workbench.fitting.progress import FitProgress, reporting_to
+from workbench.fitting.learner import PROGRESS, FitProgress
 from workbench.model.cancelling import Cancelled, cancelled_when
 from workbench.model.errors import WorkbenchError, counted
 from workbench.model.reading import FAILURES
@@ -19,7 +20,7 @@ from workbench.widgets.state.basics import message
 _CELLS_BEFORE_GUESSING = 5
 
 
-class Job:
+class BackgroundJob:
     """Starts `work` at once. Jupyter shows nothing of an exception in a thread, so it is kept in `error`."""
 
     def __init__(self, work: Callable[[], Any]) -> None:
@@ -43,7 +44,46 @@ class Job:
             self.error = message(error)
 
 
-class SweepJob(Job):
+class CancellableJob(BackgroundJob, ABC):
+    """A job that has a line in the panel's bar, with a Cancel button."""
+
+    kind: str
+    """A workspace has one job of each kind at a time."""
+
+    def __init__(self, doing: str, work: Callable[[], Any]) -> None:
+        """`doing` starts a sentence, as "Testing this machine" does."""
+        self.doing, self.cancelled, self.warnings = doing, False, list[str]()
+        super().__init__(work)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+
+    @property
+    @abstractmethod
+    def status(self) -> str:
+        """Its line in the bar. It has none if this is empty."""
+
+    @property
+    def share(self) -> float | None:
+        """How much of it is done, if that is known."""
+        return None
+
+    @property
+    def needs_attention(self) -> bool:
+        """Whether its last line is shown as a warning."""
+        return True
+
+    @property
+    def version(self) -> object:
+        """A value that changes whenever a view has something new to show of it."""
+        return self.running
+
+    def _must_stop(self) -> bool:
+        # The main thread ends when the kernel shuts down, and the workers must not outlive it.
+        return self.cancelled or not threading.main_thread().is_alive()
+
+
+class SweepJob(CancellableJob):
     """A sweep. `on_run` gets its number once the store has it, and `on_complete` ends a whole one."""
 
     kind = "sweep"
@@ -54,11 +94,11 @@ class SweepJob(Job):
         self.progress: Progress | None = None
         self.run = 0
         """Its number in the store, once it has one."""
-        self.cancelled = self._stopped = False
+        self._stopped = False
         self._first_cell: tuple[float, int] | None = None
 
         def note(progress: Progress) -> None:
-            self.progress = progress
+            self.progress, self.warnings = progress, list(progress.warnings)
             if progress.run and not self.run:
                 self.run = progress.run
                 on_run(self.run)
@@ -68,19 +108,12 @@ class SweepJob(Job):
             if not self._stopped:
                 on_complete()
 
-        super().__init__(work)
-
-    def cancel(self) -> None:
-        self.cancelled = True
+        super().__init__("The sweep on this store", work)
 
     @property
     def stopped(self) -> bool:
         """Whether it ended before its last cell."""
         return self._stopped or bool(self.error)
-
-    @property
-    def warnings(self) -> list[str]:
-        return list(self.progress.warnings) if self.progress else []
 
     @property
     def needs_attention(self) -> bool:
@@ -115,59 +148,17 @@ class SweepJob(Job):
         return f"about {duration((progress.cells - done) * (now - since) / (done - before))} left"
 
     def _stop_reason(self) -> str | None:
-        # The main thread ends when the kernel shuts down, and the workers must not outlive it.
-        self._stopped = self.cancelled or not threading.main_thread().is_alive()
+        self._stopped = self._must_stop()
         return "cancelled" if self._stopped else None
 
 
-class FitJob(Job):
-    """A fit. Its `result` is what `fit` returns, or None if it was cancelled."""
-
-    kind, needs_attention = "fit", True
-
-    def __init__(self, name: str, fit: Callable[[], Any]) -> None:
-        self.name, self.progress, self.warnings = name, FitProgress(), list[str]()
-
-        def work() -> Any:
-            with suppress(Cancelled), reporting_to(self.progress), collecting_warnings(self.warnings):
-                return fit()
-            return None
-
-        super().__init__(work)
-
-    def cancel(self) -> None:
-        self.progress.cancelled = True
-
-    @property
-    def cancelled(self) -> bool:
-        return self.progress.cancelled
-
-    @property
-    def share(self) -> float | None:
-        return self.progress.done / self.progress.steps if self.progress.steps else None
-
-    @property
-    def status(self) -> str:
-        progress = self.progress
-        if self.result:
-            return f"{self.name} is fitted, but" * bool(self.warnings)
-        if not self.running:
-            return f"The fit of {self.name} {'failed' if self.error else 'was cancelled'}"
-        step = f"step {min(progress.done + 1, progress.steps)} of {progress.steps}" * bool(progress.steps)
-        doing = "Cancelling the fit of" if progress.cancelled else "Fitting"
-        return (
-            f"{doing} {self.name}: {step or 'reading the results'}, {time.monotonic() - self.started:.0f} s"
-        )
-
-
-class TuneJob(Job):
+class TuneJob(CancellableJob):
     """The tuning of a model. Its `result` is what `tune` returns. A cancelled one keeps what it measured."""
 
     kind = "tune"
 
     def __init__(self, tune: Callable[[], Any]) -> None:
-        self.stage, self.progress, self.cancelled = "Reading the model", Progress(), False
-        self.warnings: list[str] = []
+        self.stage, self.progress = "Reading the model", Progress()
 
         def work() -> Any:
             WATCHER.set(self._follow)
@@ -175,14 +166,11 @@ class TuneJob(Job):
                 with collecting_warnings(self.warnings):
                     return tune()
             except WorkbenchError:
-                if self.cancelled:  # It came before there was anything to show.
+                if self.cancelled:  # Cancel came before there was anything to show.
                     return None
                 raise
 
-        super().__init__(work)
-
-    def cancel(self) -> None:
-        self.cancelled = True
+        super().__init__("Tuning a model", work)
 
     @property
     def needs_attention(self) -> bool:
@@ -196,13 +184,7 @@ class TuneJob(Job):
     def status(self) -> str:
         progress, elapsed = self.progress, duration(time.monotonic() - self.started)
         if not self.running:
-            return (
-                "Tuning was cancelled"
-                if self.cancelled
-                else "Tuning failed"
-                if self.error
-                else "Tuning has ended"
-            )
+            return f"Tuning {'was cancelled' if self.cancelled else 'failed' if self.error else 'has ended'}"
         cells = f"{progress.done:,} of {counted(progress.cells, 'cell')}" * bool(progress.cells)
         doing = "Cancelling" if self.cancelled else self.stage
         return f"{doing}: " + ", ".join(filter(None, [cells, progress.state, f"{elapsed} so far"]))
@@ -212,41 +194,28 @@ class TuneJob(Job):
             self.stage, self.progress = stage, progress
             self.warnings += [text for text in progress.warnings if text not in self.warnings]
 
-        def stop_reason() -> str | None:
-            return "cancelled" if self.cancelled or not threading.main_thread().is_alive() else None
-
-        return Controls(note, stop_reason)
+        return Controls(note, lambda: "cancelled" if self._must_stop() else None)
 
 
-class Task(Job):
-    """Any other long call that can be cancelled. A view shows its `result`, which is None if it was."""
-
-    kind: str
-    """A workspace has one task of each kind at a time."""
-    share, needs_attention = None, True
+class Task(CancellableJob):
+    """Any other long call. Cancel interrupts it, and its `result` is then None."""
 
     def __init__(self, doing: str, call: Callable[[], Any]) -> None:
-        self.doing, self.cancelled, self.warnings = doing, False, list[str]()
-
         def work() -> Any:
             with suppress(Cancelled), cancelled_when(self._must_stop), collecting_warnings(self.warnings):
                 return call()
             return None
 
-        super().__init__(work)
-
-    def cancel(self) -> None:
-        self.cancelled = True
-
-    @property
-    def version(self) -> object:
-        """A value that changes whenever its view has something new to show."""
-        return self.running
+        super().__init__(doing, work)
 
     @property
     def status(self) -> str:
         if self.running:
-            return f"{self.doing}: {'cancelling, ' * self.cancelled}{time.monotonic() - self.started:.0f} s"
+            parts = [
+                "cancelling" if self.cancelled else self._step,
+                f"{time.monotonic() - self.started:.0f} s",
+            ]
+            return f"{self.doing}: {', '.join(filter(None, parts))}"
         if self.result is not None:
             return f"{self.doing} is done, but" * bool(self.warnings)
         return f"{self.doing} {'failed' if self.error else 'was cancelled'}"
@@ -255,5 +224,28 @@ class Task(Job):
         """The name and the content of a download."""
         raise NotImplementedError
 
-    def _must_stop(self) -> bool:
-        return self.cancelled or not threading.main_thread().is_alive()
+    @property
+    def _step(self) -> str:
+        return ""
+
+
+class FitJob(Task):
+    kind = "fit"
+
+    def __init__(self, name: str, fit: Callable[[], Any]) -> None:
+        self.progress = FitProgress()
+
+        def work() -> Any:
+            PROGRESS.set(self.progress)
+            return fit()
+
+        super().__init__(f"Fitting {name}", work)
+
+    @property
+    def share(self) -> float | None:
+        return self.progress.done / self.progress.steps if self.progress.steps else None
+
+    @property
+    def _step(self) -> str:
+        done, steps = self.progress.done, self.progress.steps
+        return f"step {min(done + 1, steps)} of {steps}" if steps else "reading the results"

@@ -5,43 +5,27 @@ import threading
 from collections import Counter
 from contextlib import suppress
 from dataclasses import asdict, replace
-from pathlib import Path
+from functools import partial
 from typing import Any, NamedTuple
 
-from workbench.formats.importing import import_results
-from workbench.model.errors import InputError, WorkbenchError, counted, unknown
+from workbench.model.errors import InputError, WorkbenchError, unknown
 from workbench.model.reading import BASELINE
-from workbench.results.output import csv_text
 from workbench.results.results import store_path
 from workbench.sweeps.inspection import listings
 from workbench.sweeps.run import Execution
 from workbench.toolchains.cache import digest
-from workbench.widgets.state import downloads, tabs
-from workbench.widgets.state.basics import (
-    Call,
-    Memo,
-    Menu,
-    menu,
-    percentage,
-    stamp,
-    whole_number,
-)
+from workbench.widgets.state import tabs
+from workbench.widgets.state.basics import Call, Memo, Menu, menu, stamp
 from workbench.widgets.state.comparing import Comparer, Pairing
-from workbench.widgets.state.form import SWEEP_FILE, UPLOADED, Form, first_form
+from workbench.widgets.state.form import Form, first_form
 from workbench.widgets.state.heatmap import FILTER, HeatmapView, heatmap_view
-from workbench.widgets.state.jobs import FitJob, Job, SweepJob, Task, TuneJob
+from workbench.widgets.state.jobs import BackgroundJob, CancellableJob, FitJob, SweepJob, TuneJob
 from workbench.widgets.state.model import TunedModels, tuning_call
 from workbench.widgets.state.outlook import Outlook, resuming
 from workbench.widgets.state.planner import Planner, Preview
-from workbench.widgets.state.policies import Entry, Policies, rivals
+from workbench.widgets.state.policies import Policies, PolicyEntry, rivals
 from workbench.widgets.state.selection import Selection, best_of
-from workbench.widgets.state.sources import (
-    Part,
-    Source,
-    parts_of,
-    recorded_sources,
-    stored_sources,
-)
+from workbench.widgets.state.sources import Part, Source, parts_of, recorded_sources, stored_sources
 from workbench.widgets.state.tasks import Confirmation, SelfTestRun, VariantComparison
 from workbench.widgets.state.workspace import workspace_of
 
@@ -65,7 +49,7 @@ class PanelState:
         choices: What the user chose in the views, by name. A choice holds wherever it is on offer.
         visited: The tabs that have been opened.
         fits: By its source, each policy that this panel has fitted, with the results and the call.
-        revisions: How often "form", "results", "policies" and "tasks" have changed outside the panel.
+        revisions: How often "form", "results", "policies" and "jobs" have changed outside the panel.
     """
 
     def __init__(
@@ -97,7 +81,7 @@ class PanelState:
         self.fits: dict[str, tuple[Part, Call]] = {}
         self._drawn: Part | None = None
         self.dismiss()  # A job that ended before this panel was made is old news.
-        self._followed: set[Job] = set(self._dismissed)
+        self._followed: set[CancellableJob] = set(self._dismissed)
         self._arguments = [
             None if each is None else os.fspath(each)
             for each in (family, arch, problems, client if isinstance(client, str) else None)
@@ -132,14 +116,12 @@ class PanelState:
             plan = resuming(plan, self._unfinished_since(preview))
             return Outlook.of(plan, settings, self.workspace.store, preview.form.fresh)
 
-        busy = self.workspace.sweep is not None and self.workspace.sweep.running
+        busy = self.workspace.is_running(SweepJob.kind)
         return self._outlook.get((preview, busy or stamp(self.workspace.store)), look)
 
-    def run(self) -> SweepJob:
+    def run(self) -> CancellableJob:
         """Starts the form's sweep in the background."""
         workspace, form, record = self.workspace, self.form, dict[str, Any]()
-        if workspace.sweep is not None and workspace.sweep.running:
-            raise InputError("a sweep is running on this store; cancel it, or wait for it")
 
         def prepare() -> Execution:
             preview = self._planner.preview(form, afresh=True)
@@ -152,8 +134,8 @@ class PanelState:
             workspace.keep(last_sweep=dict(record))
 
         self._set_form(form)
-        workspace.sweep = SweepJob(prepare, began, lambda: workspace.keep(last_sweep=record | {"first": 0}))
-        return workspace.sweep
+        self._start(SweepJob, prepare, began, lambda: workspace.keep(last_sweep=record | {"first": 0}))
+        return workspace.jobs[SweepJob.kind]
 
     def _set_form(self, form: Form) -> None:
         self.form = form
@@ -185,14 +167,13 @@ class PanelState:
     # Jobs
 
     @property
-    def jobs(self) -> list[SweepJob | FitJob | TuneJob | Task]:
+    def jobs(self) -> list[CancellableJob]:
         """The jobs that are running, or that ended with something to say."""
-        return [job for job in self.workspace.jobs if job not in self._dismissed and job.status]
+        return [job for job in self.workspace.jobs.values() if job not in self._dismissed and job.status]
 
     def cancel(self, kind: str) -> None:
-        for job in self.workspace.jobs:
-            if job.kind == kind:
-                job.cancel()
+        if job := self.workspace.jobs.get(kind):
+            job.cancel()
 
     def confirm(self) -> None:
         """Starts to check and time the chosen policy's picks on this machine."""
@@ -208,34 +189,36 @@ class PanelState:
     def self_test(self) -> None:
         self._start(SelfTestRun, self.workspace.folder, self.choices)
 
-    def _start(self, task: type[Task], *arguments: Any) -> None:
-        if (last := self.workspace.tasks.get(task.kind)) and last.running:
+    def _start(self, job: type[CancellableJob], *arguments: Any) -> None:
+        if (last := self.workspace.jobs.get(job.kind)) and last.running:
             raise InputError(f"{last.doing} has not ended; cancel it, or wait for it")
         self.dismiss()
-        self.workspace.tasks = self.workspace.tasks | {task.kind: task(*arguments)}
+        self.workspace.jobs = self.workspace.jobs | {job.kind: job(*arguments)}
 
     def dismiss(self) -> None:
         """Puts away the notice, and the last words of jobs that have ended."""
         self.notice = None
-        self._dismissed: set[Job] = {job for job in self.workspace.jobs if not job.running}
+        self._dismissed: set[CancellableJob] = {
+            job for job in self.workspace.jobs.values() if not job.running
+        }
 
     def wait(self) -> None:
         """Waits for every job, and takes in what they made."""
-        for job in (*self.workspace.jobs, *(self.selection.jobs if self.selection else ())):
+        for job in (*self.workspace.jobs.values(), *(self.selection.jobs if self.selection else ())):
             job.wait()
         self.refresh()
 
     def refresh(self) -> None:
         """Takes in what has changed outside this panel, and counts it in `revisions`."""
         with self._lock:
-            sweep, fit, selection = self.workspace.sweep, self.workspace.fit, self.selection
-            tuning = self.workspace.tuning
+            jobs, selection = self.workspace.jobs, self.selection
+            sweep = jobs.get(SweepJob.kind)
             versions: dict[str, object] = {
                 "form": (sweep, sweep and sweep.running, self._planner.is_stale and object()),
                 "results": stamp(self.workspace.store),
-                "policies": (self.policies.stamps(), fit and fit.running, tuning and tuning.running),
-                "tasks": (
-                    [(task, task.version) for task in self.workspace.tasks.values()],
+                "policies": self.policies.stamps(),
+                "jobs": (
+                    [(job, job.version) for job in jobs.values()],
                     [(job, job.running) for job in (selection.jobs if selection else ())],
                 ),
             }
@@ -243,12 +226,11 @@ class PanelState:
             if "results" in changed:
                 self._list_sources()
             self._versions = versions
-            has_rows = sweep and sweep.progress and sweep.progress.done
-            if sweep and has_rows and sweep not in self._followed and sweep.run in self._source_keys():
+            if isinstance(sweep, SweepJob) and sweep not in self._followed and self._has_rows(sweep):
                 self._followed.add(sweep)
-                self._show(sweep.run, form=False)
+                self.show(sweep.run)
                 changed.add("results")
-            for job in (fit, tuning):
+            for job in map(jobs.get, (FitJob.kind, TuneJob.kind)):
                 if job and job not in self._followed and job.result:
                     self._followed.add(job)
                     self.choose(policy=job.result, adding=None)
@@ -263,9 +245,9 @@ class PanelState:
             if choices["tab"] not in (*TABS, *SIDE_TABS):
                 raise unknown("tab", choices["tab"], TABS)
             self.visited.add(choices["tab"])
-        if "results" in choices and self.workspace.sweep:
-            self._followed.add(self.workspace.sweep)
         if "results" in choices:
+            if sweep := self.workspace.jobs.get(SweepJob.kind):
+                self._followed.add(sweep)  # Its first rows must not replace the user's choice.
             self.dismiss()
         if choices.keys() & {"results", "part"}:
             self.selection = None
@@ -296,27 +278,11 @@ class PanelState:
         parts = self.parts()
         return next((p for p in (*(p for p in parts if p.label == self.choices.get("part")), *parts)), None)
 
-    def import_results(self, path: str | os.PathLike[str]) -> None:
-        """Adds a file to the store with the Import view's choices, and shows what it held."""
-        given = {
-            name: str(self.choices.get(f"import_{name}", "")).strip() or None for name in _IMPORT_OPTIONS
-        }
-        cu_count = whole_number("CUs", self.choices.get("import_cu_count", ""))
-        before = {source.key for source in self.sources()}
-        done = import_results(Path(path).expanduser(), self.workspace.store, cu_count=cu_count, **given)
-        self.refresh()
-        self.dismiss()
-        added = {
-            s.key: len(s.contents.problems) for s in self.sources() if s.contents and s.key not in before
-        }
-        if added:
-            self._show(max(added, key=lambda key: added[key]), form=False)
-        known = f" The store had {done.known:,} already." * bool(done.known)
-        notes = [note.replace(str(path), Path(path).name) for note in done.notes]
-        notes += [f"They are {len(added)} runs in the menu, one for each device."] * (len(added) > 1)
-        self.notice = Notice(
-            [f"Imported {counted(done.added, 'reading')} from {Path(path).name}.{known}", *notes]
-        )
+    def show(self, key: int | str) -> None:
+        """Turns to new results, and folds the form away."""
+        tab = "heatmap" if self.choices["tab"] in SIDE_TABS else self.choices["tab"]
+        self.selection = None
+        self.choices = self.choices | {"results": key, "tab": tab, "form": False}
 
     def _list_sources(self) -> None:
         try:
@@ -325,18 +291,12 @@ class PanelState:
             stored, self.store_error = [], str(error)
         self._sources = stored + recorded_sources()
 
-    def _source_keys(self) -> list[int | str]:
-        return [source.key for source in self._sources]
+    def _has_rows(self, sweep: SweepJob) -> bool:
+        is_listed = any(source.key == sweep.run for source in self._sources)
+        return bool(sweep.progress and sweep.progress.done and is_listed)
 
     def _version_of(self, source: Source) -> object:
         return None if source.finished else self._versions["results"]
-
-    def _show(self, key: int | str, **choices: Any) -> None:
-        tab = self.choices["tab"]
-        self.selection = None
-        self.choices = (
-            self.choices | choices | {"results": key, "tab": "heatmap" if tab in SIDE_TABS else tab}
-        )
 
     # The views of results
 
@@ -361,18 +321,20 @@ class PanelState:
         self.selection = self.selection and self.selection.within(part)
         return self.selection or self._suggested.get((part, shape), lambda: best_of(part, shape))
 
-    def listings(self, selection: Selection) -> Job:
+    def listings(self, selection: Selection) -> BackgroundJob:
         """Reading a kernel's source and machine code may mean compiling it again, so it is a job."""
         self.selection = selection
         if selection.listings is None:
-            selection.listings = Job(lambda: listings(selection.part.results, selection.cell))
+            selection.listings = BackgroundJob(lambda: listings(selection.part.results, selection.cell))
         return selection.listings
 
     def read_counters(self) -> None:
         """Launches the Kernel tab's kernel under the profiler, which takes some seconds."""
         if (part := self.shown()) is not None:
             self.selection = selection = self.inspected(part)
-            selection.counters = Job(tabs.explanation(selection.part, selection.cell, counters=True).run)
+            selection.counters = BackgroundJob(
+                tabs.explanation(selection.part, selection.cell, counters=True).run
+            )
 
     def old_menu(self, part: Part) -> Menu:
         return self._comparer.menu(part, self.sources(), self.choices)
@@ -385,7 +347,7 @@ class PanelState:
 
     # Policies
 
-    def policy(self) -> Entry | None:
+    def policy(self) -> PolicyEntry | None:
         """The chosen policy. Until the user chooses, the newest that suits the results, if any does."""
         entries = self.policies.entries()[::-1]
         if chosen := [entry for entry in entries if entry.source == self.choices.get("policy")]:
@@ -396,40 +358,24 @@ class PanelState:
         entries, chosen = self.policies.entries()[::-1], self.policy()
         return menu("policy", [(entry.name, entry.source) for entry in entries], chosen and chosen.source)
 
-    def rival(self, choice: str = "rival") -> tuple[Menu, Entry | str]:
+    def rival(self, choice: str = "rival") -> tuple[Menu, PolicyEntry | str]:
         """The menu of baselines for scores, or with "fit_baseline" for the next fit, and the chosen one."""
         entries = self.policies.entries()
         options = menu(choice, rivals(entries, self.shown()), self.choices.get(choice))
         return options, next((entry for entry in entries if entry.source == options.value), BASELINE)
 
-    def fit(self) -> FitJob:
+    def fit(self) -> None:
         """Starts to fit a policy to the results that are shown, and to keep it with the store."""
-        if self.workspace.fit is not None and self.workspace.fit.running:
-            raise InputError("a fit is running; cancel it, or wait for it")
         if (part := self.shown()) is None or not part.timed:
             raise InputError("a policy is fitted to times, and these results have none")
-        choices, baseline = self.choices, self.rival("fit_baseline")[1]
-        kind = tabs.fit_kinds(choices).value
-        options = {
-            "max_kernels": whole_number("Kernels", choices.get("fit_kernels", "")),
-            "max_leaves": whole_number("Leaves", choices.get("fit_leaves", "")) if kind == "tree" else None,
-            "baseline": None if isinstance(baseline, str) else baseline.source,
-            "margin": percentage("Margin", choices.get("fit_margin", "")),
-            "vendor": None if choices.get("fit_vendor", True) else False,
-        }
-        call, key = Call("fit_policy", part.variable(), kind, **options), part.source.key
-        where = f"run{key}" if isinstance(key, int) else key.rpartition(":")[2]
-        words = [kind, options["max_kernels"], "no-vendor" * (options["vendor"] is False), where]
-        name = "-".join(map(str, filter(None, [*words, part.spec.dtype * bool(part.conditions)])))
+        call, name = tabs.fitting(part, self.rival("fit_baseline")[1], self.choices)
 
         def fit_and_keep() -> str:
             source = self.policies.add_fit(call.run(), name)
             self.fits[source] = part, call
             return source
 
-        self.dismiss()
-        self.workspace.fit = FitJob(name, fit_and_keep)
-        return self.workspace.fit
+        self._start(FitJob, name, fit_and_keep)
 
     def open_policy(self, source: str) -> None:
         """Adds a policy by its name or its path, and chooses it."""
@@ -440,57 +386,6 @@ class PanelState:
     def tuning_call(self) -> Call:
         return tuning_call(self.preview(), self.choices.get("model_budget", ""))
 
-    def tune(self) -> TuneJob:
+    def tune(self) -> None:
         """Starts to tune the form's shapes as one model, and to keep the policy with the store."""
-        if self.workspace.tuning is not None and self.workspace.tuning.running:
-            raise InputError("a model is being tuned on this store; cancel that, or wait for it")
-        call = self.tuning_call()
-        self.dismiss()
-        self.workspace.tuning = TuneJob(lambda: self.models.tune(call))
-        return self.workspace.tuning
-
-    # Files
-
-    def upload(self, purpose: str, name: str, content: bytes) -> None:
-        """Takes a file from the browser. `purpose` is shapes, model, sweep, policy or results."""
-        if purpose == "policy":
-            self.choose(policy=self.policies.add_file(name, content), adding=None)
-            return
-        path = self.workspace.keep_upload(name, content)
-        if purpose in ("shapes", "model"):
-            self.edit(shapes=UPLOADED, shapes_file=path)
-            self.choose(form=True, tab="model" if self.choices["tab"] == "model" else "plan")
-        elif purpose == "sweep":
-            self.edit(sweep=SWEEP_FILE, sweep_file=path, limit="")
-        else:
-            self.import_results(path)
-
-    def download(self, what: str) -> downloads.File:
-        """`what` is sweep, comparison, scores, results:KIND, policy:FORMAT, model:KIND or listing:TITLE.
-
-        It can also be the kind of a task.
-        """
-        kind, _, form = what.partition(":")
-        if task := self.workspace.tasks.get(kind):
-            return task.file(form)
-        part, entry = self.shown(), self.policy() if kind in ("policy", "scores") else None
-        if kind == "sweep":
-            return "sweep.json", self.preview().sweep_file().encode()
-        if kind == "model" and (tuned := self.models.last()):
-            return tuned.file(form)
-        if kind == "policy" and entry and entry.policy:
-            file, warnings = downloads.policy_file(entry.policy, form, part.source.db if part else None)
-            self.notice = Notice([f"{file[0]} is written, but", *warnings]) if warnings else None
-            return file
-        if kind == "scores" and entry and not isinstance(scores := entry.scores(part, self.rival()[1]), str):
-            return "scores.md", scores.to_markdown().encode()
-        if kind == "results" and part:
-            return downloads.results_file(part.results, form)
-        if kind == "comparison" and part and (pairing := self.pairing(part)):
-            return "comparison.csv", csv_text(pairing.comparison.df).encode()
-        if kind == "listing" and self.selection and (job := self.selection.listings) and job.result:
-            return f"{Path(form).name.lower()}.txt", job.result[0][form].encode()
-        raise InputError(f"there is no {kind} to download")
-
-
-_IMPORT_OPTIONS = ("device", "arch", "mode", "dtype")
+        self._start(TuneJob, partial(self.models.tune, self.tuning_call()))

@@ -21,7 +21,7 @@ from workbench.widgets.state.workspace import Workspace, file_name
 
 
 @dataclass(eq=False)
-class Entry:
+class PolicyEntry:
     name: str
     source: str
     """What `load_policy` takes to give it."""
@@ -29,7 +29,7 @@ class Entry:
     policy: PublicPolicy | None = None
     error: str = ""
     """Why it cannot be read."""
-    _scores: dict[tuple[Part, "Entry | str"], Scores | str] = field(default_factory=dict)
+    _scores: dict[tuple[Part, "PolicyEntry | str"], Scores | str] = field(default_factory=dict)
 
     @property
     def fitted(self) -> PublicFittedPolicy | None:
@@ -44,11 +44,11 @@ class Entry:
             return f"It covers {kinds_text(self.policy)}, and these results are {part.spec}."
         return ""
 
-    def scoring(self, part: Part, rival: "Entry | str") -> Call:
+    def scoring(self, part: Part, rival: "PolicyEntry | str") -> Call:
         baseline = rival if isinstance(rival, str) else Variable("rival", rival.policy)
         return Call("score_policies", Variable("policy", self.policy), part.variable(), baseline=baseline)
 
-    def scores(self, part: Part | None, rival: "Entry | str") -> Scores | str:
+    def scores(self, part: Part | None, rival: "PolicyEntry | str") -> Scores | str:
         """Its scores, or why it has none. Only those on the results last asked for are remembered."""
         if part is None or self.mismatch(part):
             return self.mismatch(part)
@@ -71,7 +71,7 @@ class Policies:
 
     def __init__(self, workspace: Workspace) -> None:
         self._workspace = workspace
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, PolicyEntry] = {}
 
     def stamps(self) -> dict[str, Stamp]:
         """Each policy's source, the oldest first, with a value that changes when its file does."""
@@ -79,7 +79,7 @@ class Policies:
         opened = {str(each): _stamp_of(str(each)) for each in self._workspace.kept("opened", list)}
         return opened | dict(sorted(files.items(), key=lambda pair: pair[1] or (0, 0)))
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[PolicyEntry]:
         known, found = self._entries, {}
         for source, now in self.stamps().items():
             found[source] = (
@@ -123,9 +123,9 @@ class Policies:
             except OSError as error:
                 raise StoreError(f"cannot remove {path}: {error.strerror}") from None
 
-    def _read(self, source: str) -> Entry:
+    def _read(self, source: str) -> PolicyEntry:
         path = Path(source)
-        entry = Entry(
+        entry = PolicyEntry(
             path.stem if path.parent == self._workspace.policies else path.name, source, _stamp_of(source)
         )
         try:
@@ -148,7 +148,7 @@ def built_in_policies() -> list[Option]:
     return options + [Option(name, name, "Tile rules") for name in profile_files()]
 
 
-def rivals(entries: list[Entry], part: Part | None) -> list[Option]:
+def rivals(entries: list[PolicyEntry], part: Part | None) -> list[Option]:
     """The baselines to score against, or to fit against."""
     own = [Option(entry.name, entry.source) for entry in entries if not entry.mismatch(part)]
     return [Option(BASELINE, BASELINE), *own]

@@ -7,7 +7,7 @@ import pandas as pd
 from workbench.model import columns
 from workbench.model.reading import BASELINE, UNTIMED
 from workbench.widgets.state.heatmap import heatmap_view
-from workbench.widgets.state.jobs import Job
+from workbench.widgets.state.jobs import BackgroundJob
 from workbench.widgets.state.sources import ROW, Part
 
 
@@ -15,13 +15,13 @@ from workbench.widgets.state.sources import ROW, Part
 class Selection:
     part: Part
     cell: pd.Series
-    listings: Job | None = None
+    listings: BackgroundJob | None = None
     """Its result is the listings by title, and a note. It starts when they are first asked for."""
-    counters: Job | None = None
+    counters: BackgroundJob | None = None
     """Its result is the explanation with the profiler's counters. It starts when the user asks for them."""
 
     @property
-    def jobs(self) -> list[Job]:
+    def jobs(self) -> list[BackgroundJob]:
         return [job for job in (self.listings, self.counters) if job]
 
     def within(self, part: Part) -> "Selection":

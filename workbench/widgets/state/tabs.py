@@ -1,8 +1,5 @@
 """What the tabs show of some results or a policy, given the user's choices. Nothing here has state."""
 
-from collections.abc import Mapping
-from typing import Any
-
 import pandas as pd
 
 from workbench.fitting.learner import KINDS
@@ -11,12 +8,10 @@ from workbench.model.problem import LABELS, problem_of, without_defaults
 from workbench.model.reading import BASELINE, FAILURES
 from workbench.policies.policy_set import PolicySet
 from workbench.policies.rules.rules import RulePolicy
-from workbench.widgets.state.basics import Call, Menu, Variable, menu, whole_number
+from workbench.widgets.state.basics import Call, Choices, Menu, Variable, menu, percentage, whole_number
 from workbench.widgets.state.form import typed_shapes
-from workbench.widgets.state.policies import Entry
+from workbench.widgets.state.policies import PolicyEntry
 from workbench.widgets.state.sources import ROW, Part
-
-Choices = Mapping[str, Any]
 
 POLICY_PLOTS = {
     "speedups": "policy_speedups",
@@ -54,7 +49,7 @@ def failures(part: Part) -> pd.DataFrame:
     return failed.assign(count=counts).drop_duplicates(["kernel", "status"])
 
 
-def policy_views(entry: Entry, part: Part | None, choices: Choices) -> Menu:
+def policy_views(entry: PolicyEntry, part: Part | None, choices: Choices) -> Menu:
     """The ways to look at a policy. Those that could only be empty are not offered."""
     scored, folded = not entry.mismatch(part), bool(entry.fitted and entry.fitted.held_out)
     views = [("Scores", "scores"), *[("Speedups", "speedups")] * scored, ("Map", "map")]
@@ -63,7 +58,7 @@ def policy_views(entry: Entry, part: Part | None, choices: Choices) -> Menu:
     return menu("policy_view", views, choices.get("policy_view"))
 
 
-def policy_plot(entry: Entry, part: Part | None, name: str, rival: Entry | str) -> Call:
+def policy_plot(entry: PolicyEntry, part: Part | None, name: str, rival: PolicyEntry | str) -> Call:
     """One of POLICY_PLOTS. Raises the reason why the policy has none."""
     if name == "budget":
         return Call("plots.kernel_budget", Variable("policy", entry.policy))
@@ -86,7 +81,23 @@ def fit_kinds(choices: Choices) -> Menu:
     return menu("fit_kind", sorted(KINDS, key=lambda kind: kind != "tree"), choices.get("fit_kind"))
 
 
-def trial(entry: Entry, choices: Choices) -> pd.DataFrame | None:
+def fitting(part: Part, baseline: PolicyEntry | str, choices: Choices) -> tuple[Call, str]:
+    """The call of `fit_policy` that the Fit controls ask for, and a name for its policy."""
+    kind, key = fit_kinds(choices).value, part.source.key
+    options = {
+        "max_kernels": whole_number("Kernels", choices.get("fit_kernels", "")),
+        "max_leaves": whole_number("Leaves", choices.get("fit_leaves", "")) if kind == "tree" else None,
+        "baseline": None if isinstance(baseline, str) else baseline.source,
+        "margin": percentage("Margin", choices.get("fit_margin", "")),
+        "vendor": None if choices.get("fit_vendor", True) else False,
+    }
+    where = f"run{key}" if isinstance(key, int) else key.rpartition(":")[2]
+    words = [kind, options["max_kernels"], "no-vendor" * (options["vendor"] is False), where]
+    name = "-".join(map(str, filter(None, [*words, part.spec.dtype * bool(part.conditions)])))
+    return Call("fit_policy", part.variable(), kind, **options), name
+
+
+def trial(entry: PolicyEntry, choices: Choices) -> pd.DataFrame | None:
     """The policy's picks for the shapes that the user typed. None if none are typed."""
     if not (text := str(choices.get("trial", ""))).strip() or entry.policy is None:
         return None
@@ -96,6 +107,6 @@ def trial(entry: Entry, choices: Choices) -> pd.DataFrame | None:
     return entry.policy.picks(Call("load_problems", typed_shapes(text), **counts).run())
 
 
-def trial_count(entry: Entry) -> str:
+def trial_count(entry: PolicyEntry) -> str:
     """The size that the policy's shapes have beside M, N and K: "batch", "experts" or nothing."""
     return "".join(entry.fitted.scope.dims[3:][-1:]) if entry.fitted else ""

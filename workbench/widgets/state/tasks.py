@@ -1,6 +1,5 @@
 """The long calls that the panel makes beside sweeps and fits, and what each is given."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +13,13 @@ from workbench.results.output import csv_text
 from workbench.sweeps.selftest.run import self_test
 from workbench.sweeps.selftest.steps import Step
 from workbench.toolchains.devices import cpu_device, survey_gpus
-from workbench.widgets.state.basics import Call, Menu, Variable, menu, percentage
+from workbench.widgets.state.basics import Call, Choices, Menu, Variable, menu, percentage
 from workbench.widgets.state.downloads import File
 from workbench.widgets.state.form import typed_shapes
 from workbench.widgets.state.jobs import Task
 from workbench.widgets.state.planner import Preview
-from workbench.widgets.state.policies import Entry
+from workbench.widgets.state.policies import PolicyEntry
 from workbench.widgets.state.sources import Part
-
-Choices = Mapping[str, Any]
 
 
 class Confirmation(Task):
@@ -31,7 +28,7 @@ class Confirmation(Task):
     kind = "confirm"
 
     def __init__(
-        self, entry: Entry, rival: Entry | str, part: Part | None, store: Path, choices: Choices
+        self, entry: PolicyEntry, rival: PolicyEntry | str, part: Part | None, store: Path, choices: Choices
     ) -> None:
         if entry.policy is None:
             raise InputError(entry.error)
@@ -50,7 +47,7 @@ class Confirmation(Task):
         super().__init__(f"Confirming the picks of {entry.name}", self.call.run)
 
     @staticmethod
-    def takes_shapes_of(entry: Entry, part: Part | None) -> bool:
+    def takes_shapes_of(entry: PolicyEntry, part: Part | None) -> bool:
         """Whether the results that are shown give the shapes, where the user types none."""
         return part is not None and not entry.mismatch(part)
 

@@ -10,7 +10,7 @@ from typing import Any
 from workbench.model.errors import StoreError
 from workbench.results.output import write_files
 from workbench.toolchains.cache import digest
-from workbench.widgets.state.jobs import FitJob, SweepJob, Task, TuneJob
+from workbench.widgets.state.jobs import CancellableJob
 
 _FILE = "panel.json"
 
@@ -21,11 +21,8 @@ class Workspace:
     def __init__(self, store: Path) -> None:
         self.store, self.folder = store, store.with_name(f"{store.name}.panel")
         self.policies = self.folder / "policies"
-        self.sweep: SweepJob | None = None
-        self.fit: FitJob | None = None
-        self.tuning: TuneJob | None = None
-        self.tasks: dict[str, Task] = {}
-        """The last task of each kind."""
+        self.jobs: dict[str, CancellableJob] = {}
+        """The last job of each kind. It is replaced and never changed, since other threads go through it."""
         self.warning = ""
         """Why `panel.json` could not be read or written. The panel works on without it."""
         self._lock = threading.Lock()
@@ -37,10 +34,8 @@ class Workspace:
         except (OSError, ValueError, TypeError) as error:
             self.warning = f"The last form is lost: cannot read {self.folder / _FILE}: {error}"
 
-    @property
-    def jobs(self) -> list[SweepJob | FitJob | TuneJob | Task]:
-        """The last job of each kind."""
-        return [job for job in (self.sweep, self.fit, self.tuning, *self.tasks.values()) if job]
+    def is_running(self, kind: str) -> bool:
+        return kind in self.jobs and self.jobs[kind].running
 
     def kept(self, name: str, kind: type) -> Any:
         """An entry of `panel.json`, or an empty `kind` if there is none of that kind."""
