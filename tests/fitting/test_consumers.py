@@ -26,7 +26,7 @@ BLOCK_KERNEL = """
 """
 
 
-def test_vllm_files_round_trip_through_their_naming_and_lookup(write, db, tmp_path):
+def test_vllm_files_round_trip_through_their_naming_and_lookup(write, db, tmp_path, quick_sweeps):
     results = workbench.sweep(
         "8x128x128,16x128x128,64x128x128", family=write("block.py", BLOCK_KERNEL), db=db
     )

@@ -174,7 +174,9 @@ def test_a_batch_of_one_keeps_its_axis(fallbacks):
     assert not fallbacks
 
 
-def test_a_fitted_policy_runs_a_kernel_file_only_where_it_is_legal(write, db, tmp_path, drawn, fallbacks):
+def test_a_fitted_policy_runs_a_kernel_file_only_where_it_is_legal(
+    write, db, tmp_path, drawn, fallbacks, quick_sweeps
+):
     shapes = workbench.load_problems("8x32x32,64x32x32", dtype="bf16", d_operands="bias")
     results = workbench.sweep(shapes, family=write("even.py", EVEN_M), db=db, progress=False)
     workbench.fit_policy(results, "table", vendor=False).export(path := tmp_path / "policy.json")
