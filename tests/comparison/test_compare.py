@@ -102,7 +102,7 @@ def test_a_kernels_name_stays_text(sweep, cli):
     assert ",'=<b>bold</b>," in cli("compare old.csv new.csv")[1]
 
 
-def test_two_kernel_files_are_really_timed_in_alternation(write, cli):
+def test_two_kernel_files_are_really_timed_in_alternation(write, cli, quick_sweeps):
     """The one sleeps for several hundred times as long as the other works."""
     write("old/k.py", KERNEL.format(space={"tile_m": [1]}, then=""))
     write("new/k.py", KERNEL.format(space={"tile_m": [1]}, then="time.sleep(0.002)"))

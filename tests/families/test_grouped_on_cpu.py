@@ -23,6 +23,8 @@ from workbench.numerics.reference import compute_reference
 from workbench.results.labels import shape_labels
 from workbench.sweeps.cell_details import command_for
 
+pytestmark = pytest.mark.usefixtures("quick_sweeps")
+
 TILE = {"pipeline": "pack_ab", "tile_m": 12, "tile_n": 16, "tile_k": 64, "micro_m": 6, "micro_n": 8}
 PLAIN = Problem(38, 42, 96, "fp32", "crr", experts=5, experts_per_token=2)
 RECORDED = Problem(38, 42, 96, "mxfp4", experts=3, routing=[30, 0, 8])

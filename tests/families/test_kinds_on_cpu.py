@@ -12,6 +12,8 @@ from workbench.model.spec import ACTIVATIONS, D_OPERANDS
 from workbench.numerics.arrays import NumpyArrays
 from workbench.numerics.inputs import as_operands, draw_inputs
 
+pytestmark = pytest.mark.usefixtures("quick_sweeps")
+
 TILE = {"pipeline": "pack_ab", "tile_m": 12, "tile_n": 16, "tile_k": 64, "micro_m": 6, "micro_n": 8}
 SHAPE = (19, 42, 96)
 KINDS = [

@@ -1,8 +1,12 @@
+import os
+
 import pytest
 
 import workbench
 from workbench import InputError
 from workbench.families.registry import load_family
+
+pytestmark = pytest.mark.usefixtures("quick_sweeps")
 
 PLAIN = 'DEVICE = "cpu"\n{}\ndef gemm(a, b, out, **config):\n    out[...] = a @ b.T\n'
 WITH_HELPER = """
@@ -36,13 +40,14 @@ def statuses(families, db, **options):
     return rows[rows["family"] != "vendor"].set_index("kernel")["status"].to_dict()
 
 
-@pytest.mark.parametrize("edited", ["kernel.py", "eager.py", "lib/lazy.py", "scale.txt", "unrelated.py"])
-def test_the_hash_covers_imports_and_declared_sources(project, edited):
+def test_the_hash_covers_imports_and_declared_sources(project):
     kernel = project("one")
-    before = load_family(kernel).source_hash
-    with (kernel.parent / edited).open("a") as file:
-        file.write("\n")
-    assert (load_family(kernel).source_hash == before) == (edited == "unrelated.py")
+    before = load_family(kernel)
+    assert set(before.sources.files) == {"kernel.py", "eager.py", "lib/lazy.py", "scale.txt"}
+    for edited, counts in (("unrelated.py", False), ("lib/lazy.py", True)):
+        with (kernel.parent / edited).open("a") as file:
+            file.write("\n")
+        assert (load_family(kernel).source_hash != before.source_hash) == counts
 
 
 def test_an_edit_after_the_sweep_has_begun_changes_nothing(project, db):
@@ -60,8 +65,6 @@ def test_two_files_keep_their_own_modules_of_the_same_name(project, db):
 
 
 def test_the_file_is_never_imported_in_the_callers_process(write, db, tmp_path):
-    import os
-
     kernel = write(
         "k.py", PLAIN.format(f"import os; print(os.getpid(), file=open({str(tmp_path / 'pids')!r}, 'a'))")
     )

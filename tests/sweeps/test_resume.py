@@ -6,7 +6,6 @@ import sqlite3
 import subprocess
 import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 
@@ -14,6 +13,7 @@ import psutil
 import pytest
 
 import workbench
+from tests.processes import is_gone, wait_until
 from workbench.engine.jobs import Settings
 from workbench.engine.pool.contention import DeviceLock
 from workbench.families.registry import load_family
@@ -76,23 +76,10 @@ def start(quick_sweeps):
     return start
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
-
-
 def stored_rows(db):
     with suppress(sqlite3.Error), closing(sqlite3.connect(f"file:{db}?mode=ro", uri=True)) as sql:
         return sql.execute("SELECT count(*) FROM readings").fetchone()[0]
     return 0
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 @pytest.mark.parametrize(

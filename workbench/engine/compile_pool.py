@@ -8,7 +8,6 @@ from multiprocessing.connection import Connection
 
 import psutil
 
-from workbench.engine.interpreted import check_interpreted
 from workbench.engine.jobs import Kernel, Settings
 from workbench.families.base import Artifact, UnsupportedError
 from workbench.model.architecture import Architecture
@@ -92,6 +91,9 @@ class CompilePool:
         kernel = self._queue.popleft()
         self._busy[worker] = kernel, time.monotonic() + self._timeout_s(kernel)
         if kernel.family.interpreted:
+            # Not at the top, where every compile worker would spend a third of its start on it.
+            from workbench.engine.interpreted import check_interpreted
+
             worker.submit(check_interpreted, kernel, self._settings.seed)
         else:
             worker.submit(_build, kernel, self._settings.arch, self._settings.device is None)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from workbench.engine.jobs import Kernel
+from workbench.engine.measure.arena import Arena
 from workbench.families.base import UnsupportedError
 from workbench.families.user.traced import InterpretedFamily, problem_in
 from workbench.model.architecture import CPU
@@ -14,8 +15,6 @@ from workbench.toolchains.devices import cpu_device
 
 def check_interpreted(kernel: Kernel, seed: int) -> Reading:
     """One launch, on poisoned outputs between guard bands, held to the same tolerance as on a GPU."""
-    from workbench.engine.measure.arena import Arena
-
     family, problem = kernel.family, problem_in(kernel.spec)
     assert isinstance(family, InterpretedFamily)
     artifact = family.build(kernel.config, CPU, kernel.spec)

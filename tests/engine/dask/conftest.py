@@ -7,10 +7,11 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import closing
 
 import pytest
+
+from tests.processes import wait_until
 
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 NO_MONITORING = {
@@ -65,9 +66,7 @@ class ClusterProcesses:
         self.scheduler = self._spawn(
             "scheduler", ["scheduler", "--port", "0", "--scheduler-file", contact], self.without_workbench
         )
-        self.wait_until(
-            lambda: self.scheduler.poll() or (contact.exists() and contact.read_text().endswith("}"))
-        )
+        wait_until(lambda: self.scheduler.poll() or (contact.exists() and contact.read_text().endswith("}")))
         assert not self.scheduler.returncode, (self.folder / "scheduler.log").read_text()
         self.address = json.loads(contact.read_text())["address"]
         self.client = Client(self.address, set_as_default=False)
@@ -89,9 +88,9 @@ class ClusterProcesses:
         for name in set(self.workers) - set(names):
             self.kill(name)
         for name in set(names) - set(self.workers):
-            self.wait_until(lambda name=name: name not in self.addresses())
+            wait_until(lambda name=name: name not in self.addresses())
             self.add(name)
-        self.wait_until(lambda: set(self.addresses()) == set(names))
+        wait_until(lambda: set(self.addresses()) == set(names))
 
     def addresses(self):
         return {
@@ -108,13 +107,6 @@ class ClusterProcesses:
         for process in self._processes:
             process.kill()
             process.wait()
-
-    @staticmethod
-    def wait_until(condition):
-        deadline = time.monotonic() + 120
-        while not condition():
-            assert time.monotonic() < deadline
-            time.sleep(0.05)
 
     def _spawn(self, name, arguments, environment):
         with (self.folder / f"{name}.log").open("a") as log:

@@ -6,13 +6,14 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import closing, suppress
+from contextlib import closing
 
 import pandas as pd
 import psutil
 import pytest
 
 import workbench
+from tests.processes import is_gone, wait_until
 from workbench import InputError, WorkbenchError
 from workbench.cli.main import run
 from workbench.engine.dask import cluster_pool, connection
@@ -93,12 +94,6 @@ def screenings(results):
 
 def timing_workers(process):
     return psutil.Process(process.pid).children(recursive=True)
-
-
-def is_gone(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.status() == psutil.STATUS_ZOMBIE
-    return True
 
 
 def test_the_workers_cannot_see_the_drivers_files(cluster, kernel):
@@ -233,7 +228,7 @@ def test_cancel_keeps_the_rows_and_ends_a_hung_kernel(cluster, kernel, shared, d
 
     assert "Partial (cancelled): 6 of 25 cells" in repr(results)
     assert running
-    cluster.wait_until(lambda: all(map(is_gone, running)))
+    wait_until(lambda: all(map(is_gone, running)))
 
 
 def test_workers_free_their_devices_when_the_driver_is_killed(cluster, kernel, shared, db):
@@ -246,7 +241,7 @@ def test_workers_free_their_devices_when_the_driver_is_killed(cluster, kernel, s
     )
     driver = subprocess.Popen([sys.executable, "-c", script, kernel, db, cluster.address])
     try:
-        cluster.wait_until(lambda: any(shared.glob("held-*")))
+        wait_until(lambda: any(shared.glob("held-*")))
         running = [child for worker in cluster.workers.values() for child in timing_workers(worker)]
     finally:
         driver.kill()
@@ -257,7 +252,7 @@ def test_workers_free_their_devices_when_the_driver_is_killed(cluster, kernel, s
         cluster.client.run(exec, EXPIRE_LEASES, {"seconds": cluster_pool.LEASE_S})
         return all(map(is_gone, running))
 
-    cluster.wait_until(freed_once_the_lease_is_over)
+    wait_until(freed_once_the_lease_is_over)
 
 
 def test_bad_input_is_refused_in_one_line(cluster, write, db, monkeypatch, capsys):
@@ -330,7 +325,7 @@ def test_a_killed_worker_loses_no_row_and_doubles_none(cluster, kernel, shared, 
     assert finals.query("family == 'vendor'")["M"].nunique() == 5
     assert (last[0].done, last[0].cells) == (25, 25)
     assert "going on without the CPU of tcp://127.0.0.1" in str(last[0])
-    cluster.wait_until(lambda: all(map(is_gone, orphans)))
+    wait_until(lambda: all(map(is_gone, orphans)))
 
 
 def test_a_worker_that_joins_takes_over_from_the_last_one(cluster, kernel, shared, db):
