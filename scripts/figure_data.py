@@ -125,12 +125,12 @@ def prepare_us(name: str, dtype: str) -> list[float]:
 
 def apart(readings: str, quantiles: str) -> list[float]:
     """How far apart the times of `h100-dense` and `h100-repeat` are."""
-    return [_repeatability().at[readings, quantile] / 100 for quantile in quantiles.split()]
+    return [_two_hosts()[readings][quantile] for quantile in quantiles.split()]
 
 
-def false_verdicts() -> list[int]:
+def false_verdicts() -> list[float]:
     """How many cells `compare` calls slower or faster between those two, and how many it compared."""
-    return list(bench_figures.false_verdicts(_recording("h100-dense"), _recording("h100-repeat")).values())
+    return list(_two_hosts()["compare"].values())
 
 
 def scaling(case: str) -> Any:
@@ -157,8 +157,8 @@ def suite(name: str) -> int:
 
 
 @cache
-def _repeatability() -> pd.DataFrame:
-    return bench_figures.repeatability(_recording("h100-dense"), _recording("h100-repeat"))
+def _two_hosts() -> dict[str, Any]:
+    return bench_figures.repeatability_figures(_recording("h100-dense"), _recording("h100-repeat"))
 
 
 @cache

@@ -37,7 +37,7 @@ SETTINGS = {
     "policies.md": "16 kernels, 1%, 1,500 shapes, 95%, 1%, 1 kernels, 32 kernels",
     "self-test.md": "10 minutes, 5%, 1.25 times",
     "triton.md": "15 legal kernels, 3%, 6%",
-    "tune-a-model.md": "80%, 1%, 150 s",
+    "tune-a-model.md": "2%, 80%, 1%, 150 s",
     "your-kernel.md": "40 more shapes",
 }
 """By page, what looks like a figure but was not measured: thresholds, limits and the sizes of examples."""

@@ -62,6 +62,12 @@ def throughput(results: Results) -> dict[str, float]:
     return {"kernels": kernels, "cells": len(timed), "seconds": seconds, "cells_per_s": len(timed) / seconds}
 
 
+def sweep_figures(results: Results) -> dict[str, float]:
+    """Its rate, its speedup, and how many of its rows have each of the two good statuses."""
+    statuses = {str(each): int((results.df["status"] == each).sum()) for each in (Status.OK, Status.SKIPPED)}
+    return throughput(results) | statuses | {"speedup": results.speedup}
+
+
 def repeatability(first: Results, second: Results) -> pd.DataFrame:
     """How far apart two runs' times are, in percent of the lower one: of the winners, and by stage."""
     cells = first.df.merge(second.df, on=CELL).dropna(subset=_TIMES)
@@ -83,6 +89,12 @@ def false_verdicts(first: Results, second: Results) -> dict[str, int]:
     return {"false": int(cells["verdict"].isin([Verdict.SLOWER, Verdict.FASTER]).sum()), "cells": len(cells)}
 
 
+def repeatability_figures(first: Results, second: Results) -> dict[str, Mapping[str, float]]:
+    """`repeatability` as fractions, and `false_verdicts`."""
+    apart = repeatability(first, second)[["95%", "99%", "max"]] / 100
+    return apart.to_dict("index") | {"compare": false_verdicts(first, second)}
+
+
 def record_measurements(
     path: str | os.PathLike[str], benchmark: str, cases: Mapping[str, Mapping[str, Any]], machine: str = ""
 ) -> None:
@@ -94,7 +106,8 @@ def record_measurements(
     rows = pd.DataFrame(
         [(benchmark, case, *each, machine) for case, values in cases.items() for each in values.items()],
         columns=[*key, "value", "machine"],
-    ).astype({"value": float})
+    )
+    rows = rows.astype({"value": float}).dropna()
     kept = pd.concat([pd.read_csv(path), rows]) if Path(path).exists() else rows
     write_csv(kept.drop_duplicates(key, keep="last").sort_values(key[:2], kind="stable"), Path(path))
 

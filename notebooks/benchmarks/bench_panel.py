@@ -4,7 +4,7 @@ import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from functools import partial
 
@@ -56,6 +56,20 @@ def view_times_s(db: str | os.PathLike[str]) -> dict[str, float]:
         action = partial(page.receive, {"do": do, "name": name, "value": value})
         times[label] = _until_drawn(page, action, time.monotonic())
     return times
+
+
+def figures(view_s: Mapping[str, float], cancel_s: float) -> dict[str, float]:
+    """The seconds that the manual gives, from those of `view_times_s` and `cancel_time_s`."""
+    menus = [view_s[action] for action in ("another shape", "another metric", "a filter")]
+    return {
+        "click": view_s["click a cell"],
+        "fastest_menu": min(menus),
+        "slowest_menu": max(menus),
+        "shapes": max(view_s["the Shapes tab"], view_s["the roofline"]),
+        "size_axis": view_s["a size as an axis"],
+        "open": view_s["open the store"],
+        "cancel": cancel_s,
+    }
 
 
 def cancel_time_s(db: str | os.PathLike[str], after_s: float = 8) -> float:

@@ -45,10 +45,22 @@ def retimed(before: pd.DataFrame, after: pd.DataFrame) -> pd.DataFrame:
     )
 
 
-def summary(times: pd.DataFrame) -> str:
+def figures(times: pd.DataFrame) -> dict[str, dict[str, float]]:
+    """The gain on all the shapes, on the two that gained most, and on the others."""
+    gain = times["gain"].sort_values(ascending=False)
     before, after = (geometric_mean(times["vendor"] / times[role]) for role in ("preset", "refined"))
-    gain = times["gain"]
+    found = {
+        "all": {"shapes": len(gain), "gain": geometric_mean(gain), "before": before, "after": after},
+        "best two": dict(zip(("first", "second"), gain, strict=False)),
+    }
+    if len(others := gain.iloc[2:]):
+        found["others"] = {"gain": geometric_mean(others), "lowest": others.min(), "highest": others.max()}
+    return found
+
+
+def summary(times: pd.DataFrame) -> str:
+    gain, means = times["gain"], figures(times)["all"]
     return (
-        f"gain: {geometric_mean(gain):.3f}x, from {gain.min():.3f}x to {gain.max():.3f}x; "
-        f"against the vendor's library, {before:.3f}x before and {after:.3f}x after"
+        f"gain: {means['gain']:.3f}x, from {gain.min():.3f}x to {gain.max():.3f}x; "
+        f"against the vendor's library, {means['before']:.3f}x before and {means['after']:.3f}x after"
     )

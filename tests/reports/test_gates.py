@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 
 import workbench
+from tests.notebooks.measurements import assert_renews
 from workbench import InputError, reports
 from workbench.model.paths import bundled
 from workbench.model.reading import Status
@@ -271,13 +272,14 @@ def test_the_sensitivity_notebook_tells_5_percent_from_a_modelled_noise(machine,
     defaults, *rest = (cell.source for cell in cells if cell.cell_type == "code")
     names = {}
     exec(defaults, names)
-    names |= {"family": "cpu", "space": tiles(*range(6, 126, 6)), "cells": 400}
+    names |= {"family": "cpu", "space": tiles(*range(6, 126, 6)), "cells": 400, "record_in": "m.csv"}
     names["problems"] = [(m, 64, 64) for m in range(1, 21)]
     exec("\n".join(rest), names)
     table = names["table"]
     assert table.loc["unchanged", ["slower", "cells", "passed"]].tolist() == [0, 400, True]
     assert table.loc["slowed", ["cells", "passed"]].tolist() == [9 * 16, False]
     assert pd.read_csv("gate_sensitivity/slowed-readings.csv.gz")["round"].max() >= 3
+    assert_renews("gate_sensitivity", "m.csv")
 
 
 @pytest.mark.parametrize(

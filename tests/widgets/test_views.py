@@ -5,12 +5,14 @@ import threading
 import zipfile
 from pathlib import Path
 
+import bench_figures
 import bench_panel
 import pandas as pd
 import pytest
 
 import workbench
 from tests.fitting import test_moe_configs as moe
+from tests.notebooks.measurements import assert_renews
 from tests.policies.fixtures import plant
 from tests.widgets.driver import Driver
 from workbench.families.base import Family
@@ -251,4 +253,6 @@ def test_the_response_benchmark_enlarges_the_recording_and_times_its_views(db):
     rows = len(workbench.open_results(name := "recorded:h100-dense"))
     bench_panel.enlarged_store(name, db, 2 * rows)
     assert len(workbench.open_results(db, run="last")) == 2 * rows
-    assert "a size as an axis" in bench_panel.view_times_s(db)
+    cases = {"seconds": bench_panel.figures(bench_panel.view_times_s(db), cancel_s=0)}
+    bench_figures.record_measurements(db.with_name("m.csv"), "panel_response", cases)
+    assert_renews("panel_response", db.with_name("m.csv"))
