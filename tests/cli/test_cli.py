@@ -189,7 +189,9 @@ def test_importing_the_package_loads_nothing_heavy():
     code = "import sys, workbench; workbench.Problem; workbench.sweep; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert {"torch", "triton", "plotly", "ipywidgets"}.isdisjoint(loaded)
-    needing_torch = [] if find_spec("torch") else ["matmul", "grouped_matmul", "add_to_inductor"]
+    needing_torch = (
+        [] if find_spec("torch") else ["matmul", "grouped_matmul", "add_to_inductor", "accelerate"]
+    )
     assert all(getattr(workbench, name) for name in workbench.__all__ if name not in needing_torch)
 
 
