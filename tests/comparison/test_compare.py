@@ -93,6 +93,12 @@ def test_nothing_in_common_fails_and_a_shared_reading_is_named(sweep, cli):
     assert (status, err.splitlines()[0]) == (1, "No cells in common: 1 missing, 1 new")
 
 
+def test_noisy_readings_are_the_same_as_their_own_csv(machine, sweep):
+    machine.noise = 0.2
+    (results := sweep(6, 12)).to_csv("own.csv")
+    assert set(workbench.compare("own.csv", results).df["verdict"]) == {"same"}
+
+
 def test_a_kernels_name_stays_text(sweep, cli):
     rows = sweep(48).df.assign(kernel="=<b>bold</b>")
     rows.to_csv("old.csv", index=False)

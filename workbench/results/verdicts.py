@@ -25,6 +25,8 @@ _SCREENING_MARGIN = 0.12
 """On a GPU most screening readings repeat closely, but a few in a thousand are this far off next time."""
 _BEYOND_ANY_NOISE = np.log(3)
 """No noise excuses a tripling of the time."""
+_CSV_ROUNDING = 1e-6
+"""Our CSV keeps seven digits, so a reading and its copy there can differ by this share."""
 _BUILDS_FOR_SCATTER = 5
 _TWO_SIGMA_PER_MAD = 2.97
 _PAIRED = ["kernel", "status", "reason", "latency_us", "margin", "compile_s", "compile_margin", "compiler"]
@@ -98,7 +100,7 @@ def compare_cells(
     beyond = shift.abs() > np.log1p(threshold)
     margin = margin.mask(beyond & (screened[0] | screened[1]), np.maximum(margin, _SCREENING_MARGIN))
     margin = margin.clip(upper=_BEYOND_ANY_NOISE)
-    one_reading = (shift == 0) & (own[0] == own[1])
+    one_reading = (shift.abs() < _CSV_ROUNDING) & np.isclose(own[0], own[1], rtol=_CSV_ROUNDING, atol=0)
     margin = margin.mask(one_reading, 0).where(shift.notna())
 
     cells = cells.assign(
