@@ -30,6 +30,8 @@ def test_examples_run(page, tmp_path, monkeypatch, capfd):
         elif named := re.match(r"# (\w+\.py)\n", code):
             (tmp_path / named[1]).write_text(code)
         else:
+            if "import torch" in code:
+                pytest.importorskip("torch", reason="torch is not installed")
             exec(code, {})
 
 

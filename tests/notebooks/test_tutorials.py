@@ -83,6 +83,7 @@ def test_the_tutorial_on_slow_kernels_checks_inspects_and_compiles_with_no_gpu(
     pytest.importorskip("triton", reason="triton is not installed")
     if missing := missing_toolchain(builtin_family("ck_tile"), architecture("gfx942")):
         pytest.skip(missing)
+    pytest.importorskip("torch", reason="torch is not installed")
     printed = execute("tutorials/8_bring_your_kernel.ipynb", most_kernels=1, counters=False)
     assert "Checked in Triton's interpreter" in printed or "µs after" in printed
     assert "v_mfma_f32_32x32x8_bf16" in printed
