@@ -25,7 +25,7 @@ DOCUMENTED_IMPORTS = {
     "workbench.model.architecture": ["architecture"],
     "workbench.model.instructions": ["dispatch", "matrix_instructions"],
 }
-NEED_TORCH = ("workbench.matmul", "workbench.add_to_inductor")
+NEED_TORCH = [f"workbench.{name}" for name in ("matmul", "grouped_matmul", "accelerate", "add_to_inductor")]
 RELEASES = sorted(Path(__file__).with_name("released").glob("*.json"))
 
 
@@ -110,7 +110,7 @@ def bundled_files():
 
 def assert_old_calls_work(before, now):
     """The same defaults, the same places for positional parameters, and no new one that is required."""
-    positional = [each for each in before if each[1] == "POSITIONAL_OR_KEYWORD"]
+    positional = [each for each in before if each[1].startswith("POSITIONAL")]
     assert [each[:2] for each in now[: len(positional)]] == [each[:2] for each in positional]
     defaults = {name: default for name, _, default in now}
     for name, _, default in before:
