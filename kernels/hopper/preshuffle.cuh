@@ -25,7 +25,7 @@ __device__ inline void load_weights_and_activations(const GemmParams& p, TileCoo
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice)
       tma_load(state.address() + slice * kSliceBytes, p.y, TmaCoord<2>{(step * kSlices + slice) * kSliceK, tile.col},
-               full_barrier(state.stage));
+               full_barrier(state.stage), Eviction::kNormal);
   }
 }
 

@@ -100,11 +100,11 @@ void tma_load(SmemAddr to, const TensorMap& map, const int* first, int rank, Sme
 void tma_store(const TensorMap& map, const int* first, int rank, SmemAddr from);
 template <int kRank> void tma_store(const TensorMap& map, TmaCoord<kRank> box, SmemAddr from) { tma_store(map, box.at, kRank, from); }
 enum class Eviction { kNormal, kFirst };
-template <int kRank> void tma_load(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier, Eviction = {}) { tma_load(to, map, box.at, kRank, barrier); }
+template <int kRank> void tma_load(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier, Eviction) { tma_load(to, map, box.at, kRank, barrier); }
 template <int kRank>
 void tma_load_multicast(SmemAddr to, const TensorMap& map, TmaCoord<kRank> box, SmemAddr barrier, unsigned short ranks) {
   for (int rank = 0; rank < 16; ++rank)
-    if (ranks >> rank & 1) tma_load(map_shared_rank(to, rank), map, box, map_shared_rank(barrier, rank));
+    if (ranks >> rank & 1) tma_load(map_shared_rank(to, rank), map, box, map_shared_rank(barrier, rank), {});
 }
 
 void tma_store_wait(u32 pending);
