@@ -45,8 +45,8 @@ CONFIGS: dict[str, dict[str, Any]] = {
 COLUMNS = ["device", "model", "tokens", "timing", "latency_us", "torch_us"]
 
 _ATTENTION = "causal_sdpa"
-_ROUNDS = 15
-_SAMPLE_US = 15_000
+_ROUNDS = 31
+_SAMPLE_US = 10_000
 """A sample repeats a pass for about this long."""
 _MOST_ERROR = 0.25
 """Of the median token's logits. Rounding gives a few percent, and a wrong layer about 100%."""

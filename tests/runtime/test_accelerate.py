@@ -147,6 +147,28 @@ def test_a_layer_that_is_wrapped_or_reparametrised_later_is_respected():
         acceleration.undo()
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("before", [nn.SiLU(), nn.functional.silu], ids=["module", "function"])
+def test_an_activation_that_is_replaced_later_is_the_one_that_runs(kind, before):
+    def set_activation(model, activation):
+        for module in [each for each in model.modules() if hasattr(each, "act_fn")]:
+            del module.act_fn
+            module.act_fn = activation
+
+    plain, model = small_model(kind), small_model(kind)
+    set_activation(model, before)
+    assert "swiglu" in str(workbench.accelerate(model, one_tile))
+    for each in (plain, model):
+        set_activation(each, nn.Tanh() if isinstance(before, nn.Module) else nn.functional.tanh)
+    assert_close(logits(model, ids := tokens(model, 1, 5)), logits(plain, ids))
+
+
+def test_a_layer_that_is_reparametrised_later_can_be_copied():
+    workbench.accelerate(layer := nn.Linear(8, 8).eval(), one_tile)
+    nn.utils.parametrizations.weight_norm(layer)
+    assert_close(copy.deepcopy(layer)(x := torch.ones(2, 8)), layer(x))
+
+
 def test_undoing_copying_and_converting_give_an_ordinary_model(launched):
     model = small_model("qwen3_moe")
     expected, classes = logits(model, ids := tokens(model, 1, 5)), list(map(type, model.modules()))
@@ -191,6 +213,10 @@ def test_it_says_what_it_covers_and_what_not():
     assert "torch.float64" in acceleration.not_covered["extra.wide"]
     assert "without calling it" in acceleration.not_covered["extra.attention.out_proj"]
     assert acceleration.share == pytest.approx(20480 / (20480 + 256 + 16 + 64))
+
+    encoder = nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), nn.Linear(8, 8))
+    assert "0.linear1" in workbench.accelerate(encoder, one_tile).covered
+    assert "fast path" in workbench.accelerate(encoder.eval(), one_tile).not_covered["0.linear1"]
 
     with pytest.warns(
         PolicyWarning, match="covered nothing of this Linear: the vendor's library is the pick"

@@ -215,7 +215,7 @@ def test_threads_do_not_share_a_launch():
         ({"activation": "swiglu", "b": torch.ones(32, 7)}, "needs an even N"),
         ({"a": torch.ones(3, 2, 32), "b": torch.ones(4, 32, 8)}, "one more axis in front, of the same size"),
         ({"a_scale": torch.ones(2)}, "given together"),
-        ({"out": torch.ones(8, 2)}, r"out must be torch.float32 \[2, 8\] on cpu, not torch.float32 \[8, 2\]"),
+        ({"out": torch.ones(8, 2)}, r"out must be \[2, 8\], not \[8, 2\]"),
         ({"a": torch.ones(3, 2, 32), "out": torch.ones(6, 8)}, r"out must be \[3, 2, N\], not \[6, 8\]"),
         ({"a": torch.ones(4, 32), "out": torch.ones(4, 8).half()}, "out must be torch.float32"),
         ({"out": torch.ones(2, 8, requires_grad=True)}, "out= takes no gradient"),

@@ -38,7 +38,7 @@ def accelerate(model: nn.Module, policy: PolicySource | None = None) -> Accelera
     Args:
         model: Any `torch.nn.Module`. Accelerating it again replaces the earlier policy.
         policy: Anything that `load_policy` takes, such as the result of `tune`. None is the device's
-            bundled one, which has no kernels for experts.
+            bundled one.
 
     Returns:
         An object that prints what is covered and what is not. Its `undo()` restores the model.
@@ -73,6 +73,11 @@ class _Plan:
     def _add(self, module: nn.Module) -> None:
         if isinstance(module, nn.MultiheadAttention):
             self._reasons[module.out_proj] = "nn.MultiheadAttention uses its weight without calling it"
+        if isinstance(module, nn.TransformerEncoderLayer) and module.self_attn.batch_first:
+            reason = "in eval mode, nn.TransformerEncoderLayer's fast path uses its weight without calling it"
+            self._reasons |= dict.fromkeys(
+                () if module.training else (module.linear1, module.linear2), reason
+            )
         if module in self._routes or module in self._reasons:
             return
         matrices = [each for each in module.parameters(recurse=False) if each.dim() > 1]
@@ -142,7 +147,8 @@ class _Plan:
         if (of_up := self._gemm(first, up)) and (of_down := self._gemm(second, down)):
             numbers = torch.arange(len(up), dtype=torch.int32, device=up.device)
             shapes = (tuple(up.shape), tuple(down.shape))
-            self._routes[module] = ExpertsRoute(experts, (of_up, of_down), shapes, numbers)
+            activation_type = type(getattr(module, "act_fn", None))
+            self._routes[module] = ExpertsRoute(experts, (of_up, of_down), shapes, numbers, activation_type)
         else:
             self._reasons[module] = f"the policy has nothing for {(second if of_up else first).spec}"
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from workbench.runtime.tensors import ORDINARY, PLAIN, Call, Tensors, is_cast
+from workbench.runtime.tensors import ORDINARY, PLAIN, CheckedCall, Tensors, is_cast
 
 _Multiply = Callable[[Any, Any, Any], Any]
 """Computes a @ b + bias. The bias may be None."""
 
 
-def has_own_backward(tensors: Tensors, call: Call) -> bool:
+def has_own_backward(tensors: Tensors, call: CheckedCall) -> bool:
     """Whether the gradients are plain products in the inputs' type. PyTorch differentiates all else."""
     a, b = tensors["a"], tensors["b"]
     is_plain = a.dtype in PLAIN and a.dtype == b.dtype == call.out_dtype and not call.spec.grouped

@@ -12,14 +12,14 @@ from workbench.model.datatypes import INT4_ZERO, OperandFormat
 from workbench.model.errors import InputError
 from workbench.model.spec import GemmSpec
 from workbench.numerics.decode import E8M0_BIAS, E8M0_NAN
-from workbench.runtime.tensors import ORDINARY, Call, Tensors
+from workbench.runtime.tensors import ORDINARY, CheckedCall, Tensors
 from workbench.runtime.tracing import is_transformed
 
 _SCALED_MM_MULTIPLE = 16
 _GROUPED_MM_MULTIPLE = 8
 
 
-def in_pytorch(tensors: Tensors, call: Call) -> Any:
+def in_pytorch(tensors: Tensors, call: CheckedCall) -> Any:
     if call.spec.datatype.weight_only:  # Once widened, the weights make a plain GEMM.
         tensors = {**tensors, "b": _widened(tensors, call.spec.b).to(call.out_dtype).mT}
     a, b, bias, spec = tensors["a"], tensors["b"], tensors.get("bias"), call.spec
@@ -54,7 +54,7 @@ def after_the_bias(out: Any, tensors: Tensors, spec: GemmSpec) -> Any:
     return out
 
 
-def _grouped(tensors: Tensors, call: Call) -> Any:
+def _grouped(tensors: Tensors, call: CheckedCall) -> Any:
     """By `torch._grouped_mm`, which trusts its offsets, has no scales, and needs rows of whole 16 bytes."""
     a, b, spec = tensors["a"], tensors["b"].mT, call.spec
     (m, n), ends = (a.shape[0], b.shape[1]), tensors["offsets"]
@@ -80,7 +80,7 @@ def _grouped(tensors: Tensors, call: Call) -> Any:
     )
 
 
-def _product_in_fp32(tensors: Tensors, call: Call) -> Any:
+def _product_in_fp32(tensors: Tensors, call: CheckedCall) -> Any:
     a, b, spec = tensors["a"], tensors["b"], call.spec
     with nullcontext() if a.is_meta else torch.autocast(a.device.type, enabled=False):
         if spec.a.scaling:
@@ -96,7 +96,7 @@ def _scales_of_b(tensors: Tensors, spec: GemmSpec) -> Any:
     return tensors["b_scale"] if spec.b.scaling == "rowwise" else tensors["b_scale"].mT
 
 
-def _suits_scaled_mm(tensors: Tensors, call: Call) -> bool:
+def _suits_scaled_mm(tensors: Tensors, call: CheckedCall) -> bool:
     a, b = tensors["a"], tensors["b"]
     if call.spec.dtype != "fp8" or a.dim() != 2 or call.out_dtype != torch.bfloat16:
         return False

@@ -19,7 +19,7 @@ from workbench.runtime.kernels import Built
 from workbench.runtime.routes import ALIGNMENT, KEPT_ROUTES, Chooser, Options, run
 from workbench.runtime.size_table import SizeTable
 from workbench.runtime.stacking import stacked
-from workbench.runtime.tensors import Call
+from workbench.runtime.tensors import CheckedCall
 from workbench.toolchains.gpu_driver import enter_context
 
 _Launch = Callable[[Mapping[str, int], int], None]
@@ -30,7 +30,7 @@ _by_key: WeakValueDictionary[str, "LayerGemm"] = WeakValueDictionary()
 _keys = count()
 
 
-class _PerThread(threading.local):
+class _ThreadLaunches(threading.local):
     """A launch's arguments are rewritten for each call, so threads cannot share them."""
 
     def __init__(self) -> None:
@@ -55,8 +55,8 @@ class LayerGemm:
         """Which axis of the weight is N."""
         self.columns = problem.tensors()["out"].shape[-1]
         self.table = SizeTable(policy, self._problem_at, self._dim, device)
-        self._call, self._index = Call(problem.spec, dtype, ()), device.index
-        self._thread, self.key = _PerThread(), str(next(_keys))
+        self._call, self._index = CheckedCall(problem.spec, dtype, ()), device.index
+        self._thread, self.key = _ThreadLaunches(), str(next(_keys))
         _by_key[self.key] = self
 
     def __call__(

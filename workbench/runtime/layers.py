@@ -20,13 +20,18 @@ from workbench.runtime.layer_gemm import LayerGemm
 from workbench.runtime.stacking import stacked
 from workbench.runtime.structure import QKV, Experts, GatedMlp, has_hooks
 from workbench.runtime.tensors import ORDINARY
-from workbench.runtime.tracing import is_exporting, is_intercepted, is_transformed
+from workbench.runtime.tracing import is_exporting, is_intercepted, is_transformed, needs_gradient
 
 Forward = Callable[..., Any]
 
 
+class _Uncopied:
+    def __deepcopy__(self, memo: object) -> None:
+        """A parametrized module copies its attributes itself. With no route, the copy runs its own code."""
+
+
 @dataclass(eq=False)
-class LinearRoute:
+class LinearRoute(_Uncopied):
     shape: tuple[int, ...]
     """The weight's."""
     gemm: LayerGemm | None = None
@@ -38,19 +43,20 @@ class LinearRoute:
 
 
 @dataclass(eq=False)
-class FusedRoute:
+class FusedRoute(_Uncopied):
     gemm: LayerGemm
     mlp: GatedMlp | None = None
     activation_type: type | None = None
 
 
 @dataclass(eq=False)
-class ExpertsRoute:
+class ExpertsRoute(_Uncopied):
     experts: Experts
     gemms: tuple[LayerGemm, LayerGemm]
     shapes: tuple[tuple[int, ...], ...]
     numbers: Any
     """The experts' numbers, from 0, on the device."""
+    activation_type: type | None = None
 
 
 Route = LinearRoute | FusedRoute | ExpertsRoute
@@ -109,8 +115,11 @@ def _are_as_built(gemm: LayerGemm, weight: Any, bias: Any, shape: tuple[int, ...
     return gemm.has_bias and _is_as_built(gemm, weight, shape) and _is_as_built(gemm, bias, of_bias)
 
 
-def _needs_gradient(tensors: Sequence[Any]) -> bool:
-    return any([x is not None and x.requires_grad for x in tensors])  # noqa: C419 (PyTorch 2.11 traces a list)
+def _is_still_silu(activation: Any, found_type: type | None) -> bool:
+    """Whether a kernel may still apply SiLU in its place. All functions have one type."""
+    if isinstance(activation, nn.Module):
+        return type(activation) is found_type and not has_hooks(activation)
+    return activation is nn.functional.silu
 
 
 def _linear(unrouted: Forward) -> Forward:
@@ -126,7 +135,7 @@ def _linear(unrouted: Forward) -> Forward:
         weight, bias = self._parameters.get("weight"), self._parameters.get("bias")
         if not _are_as_built(gemm, weight, bias, route.shape):
             return unrouted(self, x)
-        if torch.is_grad_enabled() and _needs_gradient((x, weight, bias)):
+        if torch.is_grad_enabled() and needs_gradient((x, weight, bias)):
             return _LinearFunction.apply(x.contiguous(), weight, bias, route)
         if is_compiling():
             return gemm(x, [weight], [] if bias is None else [bias])
@@ -188,7 +197,7 @@ def _fusable(module: Any, names: Sequence[str], gemm: LayerGemm, x: Any) -> tupl
         layers.append(layer)
         weights.append(weight)
         biases += [] if bias is None else [bias]
-    if torch.is_grad_enabled() and _needs_gradient([x, *weights, *biases]):
+    if torch.is_grad_enabled() and needs_gradient([x, *weights, *biases]):
         return None
     if is_compiling() or len(names) == 1:
         return layers, weights, biases
@@ -227,7 +236,7 @@ def _gated_mlp(unrouted: Forward) -> Forward:
         if route is None or len(args) != 1 or kwargs:
             return unrouted(self, *args, **kwargs)
         x, activation = args[0], getattr(self, route.mlp.activation)
-        as_found = type(activation) is route.activation_type and not has_hooks(activation)
+        as_found = _is_still_silu(activation, route.activation_type)
         if not as_found or (found := _fusable(self, route.mlp.projections, route.gemm, x)) is None:
             return unrouted(self, x)
         _, weights, biases = found
@@ -264,10 +273,12 @@ def _through_experts(module: Any, route: ExpertsRoute, x: Any, chosen: Any, shar
     for each in zip(route.gemms, weights, biases, route.shapes, strict=True):
         if not _are_as_built(*each):
             return None
-    if torch.is_grad_enabled() and _needs_gradient([x, shares, *weights, *biases]):
+    if torch.is_grad_enabled() and needs_gradient([x, shares, *weights, *biases]):
         return None
     tokens, per_token = chosen.shape
-    if experts.swiglu and has_hooks(module.act_fn):
+    if experts.swiglu and (
+        "_apply_gate" in module.__dict__ or not _is_still_silu(module.act_fn, route.activation_type)
+    ):
         return None
     if not (is_compiling() or any(gemm.table.may_have_kernel(tokens * per_token) for gemm in route.gemms)):
         return None

@@ -18,7 +18,7 @@ from workbench.runtime.kernels import picked_kernel
 from workbench.runtime.leading_axes import folded
 from workbench.runtime.routes import Chooser, Options, run
 from workbench.runtime.tensors import ORDINARY, Tensors, check_out, checked, is_cast
-from workbench.runtime.tracing import is_exporting, is_intercepted, is_transformed
+from workbench.runtime.tracing import is_exporting, is_intercepted, is_transformed, needs_gradient
 
 _EXTRAS = ("a_scale", "b_scale", "b_zero", "b_tensor_scale", *D_OPERANDS, "offsets")
 _compiled_with: list[tuple[Any, Any]] = []
@@ -96,7 +96,7 @@ def _product(tensors: Tensors, arguments: tuple[Any, ...]) -> Any:
     """Of matrices, or of one batch of them. `arguments` are the policy, the family and the `Options`."""
     if is_compiling():
         return _in_graph(tensors, arguments[0], arguments[1], Options(*arguments[2:]))
-    if torch.is_grad_enabled() and _needs_gradient(tensors) and not is_intercepted():
+    if torch.is_grad_enabled() and needs_gradient(tensors.values()) and not is_intercepted():
         call = checked(tensors, *arguments[2:5])
         if has_own_backward(tensors, call):
             product = partial(_plain_product, *arguments[:2])
@@ -110,7 +110,7 @@ def _plain_product(policy: Any, family: Any, a: Any, b: Any, bias: Any) -> Any:
 
 
 def _product_into(out: Any, tensors: Tensors, arguments: tuple[Any, ...]) -> Any:
-    if torch.is_grad_enabled() and (out.requires_grad or _needs_gradient(tensors)):
+    if torch.is_grad_enabled() and (out.requires_grad or needs_gradient(tensors.values())):
         raise InputError("out= takes no gradient, and one of the tensors needs one; use torch.no_grad()")
     if is_compiling() or is_intercepted() or any(_may_overlap(out, x) for x in tensors.values()):
         result = _product(tensors, arguments)
@@ -119,13 +119,6 @@ def _product_into(out: Any, tensors: Tensors, arguments: tuple[Any, ...]) -> Any
     run(tensors, _plan, arguments, out)
     torch.autograd.graph.increment_version(out)  # So that autograd notices if it has kept the old values.
     return out
-
-
-def _needs_gradient(tensors: Tensors) -> bool:
-    for tensor in tensors.values():  # noqa: SIM110 (a loop is quicker, and PyTorch 2.11 traces it)
-        if getattr(tensor, "requires_grad", False):
-            return True
-    return False
 
 
 def _may_overlap(out: Any, tensor: Any) -> bool:
@@ -186,7 +179,7 @@ def _in_graph(tensors: Tensors, policy: Any, family: Any, options: Options) -> A
     a, b = tensors["a"], tensors["b"]
     out_dtype, activation, fast_accumulation, constant_b = options
     call = checked(tensors, out_dtype, activation, fast_accumulation)
-    needs_grad = torch.is_grad_enabled() and _needs_gradient(tensors)
+    needs_grad = torch.is_grad_enabled() and needs_gradient(tensors.values())
     # An exported program outlives this process, and with it the operator's index of policies.
     if is_cast(a, call) or is_transformed() or is_exporting():
         return in_pytorch(tensors, call)

@@ -17,7 +17,7 @@ from workbench.runtime.kernels import Built, describe, warn_once
 from workbench.runtime.tensors import (
     FP8,
     ORDINARY,
-    Call,
+    CheckedCall,
     Tensors,
     as_operands,
     check_out,
@@ -49,14 +49,14 @@ _Route = Callable[[Tensors, Any], Any]
 """Computes a product from the tensors. Its second argument is the output, or None to allocate one."""
 
 
-class _PerThread(threading.local):
+class _ThreadRoutes(threading.local):
     """A launch's arguments are rewritten for each call, so threads cannot share them."""
 
     def __init__(self) -> None:
         self.routes: dict[tuple[Any, ...], _Route] = {}
 
 
-_thread = _PerThread()
+_thread = _ThreadRoutes()
 _cpu_turn = threading.Lock()
 """CPU kernels keep their packing buffers between calls."""
 _prepared: dict[tuple[Any, ...], Any] = {}
@@ -113,7 +113,7 @@ def _route(tensors: Tensors, choose: Chooser, options: Options) -> _Route:
     return _KernelRoute(built, problem, call, options.constant_b) if built else fallback
 
 
-def _in_pytorch(call: Call, tensors: Tensors, out: Any) -> Any:
+def _in_pytorch(call: CheckedCall, tensors: Tensors, out: Any) -> Any:
     if out is None:
         return in_pytorch(tensors, call)
     check_out(out, call, a := tensors["a"])
@@ -128,7 +128,7 @@ def _in_pytorch(call: Call, tensors: Tensors, out: Any) -> Any:
 class _KernelRoute:
     """Launches one kernel, and falls back to PyTorch for tensors that the kernel cannot take."""
 
-    def __init__(self, built: Built, problem: Problem, call: Call, constant_b: bool) -> None:
+    def __init__(self, built: Built, problem: Problem, call: CheckedCall, constant_b: bool) -> None:
         self._built, self._problem, self._call, self._constant_b = built, problem, call, constant_b
         self._fallback = partial(_in_pytorch, call)
         self._launch: Callable[[Tensors, Any, dict[str, int]], None] | None = self._first_launch

@@ -38,7 +38,7 @@ _SCALES = {
 _NUMPY_NAMES = {torch.bfloat16: "bf16", torch.float8_e4m3fn: "fp8", torch.float8_e4m3fnuz: "fp8_fnuz"}
 
 
-class Call(NamedTuple):
+class CheckedCall(NamedTuple):
     """What a call of `matmul` asks for."""
 
     spec: GemmSpec
@@ -47,7 +47,7 @@ class Call(NamedTuple):
     out_shape: tuple[int, ...]
 
 
-def checked(tensors: Tensors, out_dtype: Any, activation: str | None, fast_accumulation: bool) -> Call:
+def checked(tensors: Tensors, out_dtype: Any, activation: str | None, fast_accumulation: bool) -> CheckedCall:
     """Raises an InputError for tensors or options that do not fit together."""
     a, b = tensors["a"], tensors["b"]
     for name, tensor in tensors.items():
@@ -87,18 +87,20 @@ def checked(tensors: Tensors, out_dtype: Any, activation: str | None, fast_accum
         if tensors[name].shape != expected[name].shape or tensors[name].dtype != output:
             found = f"{tensors[name].dtype} {list(tensors[name].shape)}"
             raise InputError(f"{name} must be {output} {list(expected[name].shape)}, not {found}")
-    return Call(spec, output, expected["out"].shape)
+    return CheckedCall(spec, output, expected["out"].shape)
 
 
-def check_out(out: Any, call: Call, a: Any) -> None:
-    if out.shape != call.out_shape or out.dtype != call.out_dtype or out.device != a.device:
-        raise InputError(
-            f"out must be {call.out_dtype} {list(call.out_shape)} on {a.device}, "
-            f"not {out.dtype} {list(out.shape)} on {out.device}"
-        )
+def check_out(out: Any, call: CheckedCall, a: Any) -> None:
+    """Leading axes may have been folded by now, so an error names only the sizes that are wrong."""
+    if out.dtype != call.out_dtype or out.device != a.device:
+        raise InputError(f"out must be {call.out_dtype} on {a.device}, not {out.dtype} on {out.device}")
+    if out.shape[:-1] != call.out_shape[:-1]:
+        raise InputError(f"out must be {list(call.out_shape)}, not {list(out.shape)}")
+    if out.shape != call.out_shape:
+        raise InputError(f"out must have {call.out_shape[-1]} columns, not {out.shape[-1]}")
 
 
-def problem_of(tensors: Tensors, call: Call) -> Problem | None:
+def problem_of(tensors: Tensors, call: CheckedCall) -> Problem | None:
     """None if no kernel takes these tensors: they are empty, not dense, or of a type only PyTorch has."""
     a, b = tensors["a"], tensors["b"]
     if call.out_dtype not in PLAIN or any(
@@ -117,7 +119,7 @@ def problem_of(tensors: Tensors, call: Call) -> Problem | None:
     return Problem(m, n, k, batch=batch[0] if batch else 1, **options)
 
 
-def is_cast(a: Any, call: Call) -> bool:
+def is_cast(a: Any, call: CheckedCall) -> bool:
     """Whether autocast would have `torch.mm` work in another type."""
     where = a.device.type
     autocast = not (call.spec.a.scaling or a.is_meta) and torch.is_autocast_enabled(where)

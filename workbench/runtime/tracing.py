@@ -1,7 +1,8 @@
 """When PyTorch has to see a product as its own operators. A kernel that is given addresses hides it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch._C import (
@@ -44,3 +45,11 @@ def untraced() -> Iterator[None]:
         yield
     finally:
         torch._C._set_tracing_state(state)
+
+
+def needs_gradient(tensors: Iterable[Any]) -> bool:
+    """None stands for an absent tensor."""
+    for tensor in tensors:  # noqa: SIM110 (a loop is quicker, and PyTorch 2.11 traces it)
+        if getattr(tensor, "requires_grad", False):
+            return True
+    return False
