@@ -206,6 +206,7 @@ class Race:
 
 RACES = {
     "dense": Race("dense", "bf16", "cublaslt"),
+    "unseen": Race("unseen", "bf16", "cublaslt"),
     "fp8": Race("quantized", "fp8"),
     "moe-bf16": Race("moe", "bf16", "deepgemm"),
     "moe-fp8_block": Race("moe", "fp8_block", "deepgemm"),
