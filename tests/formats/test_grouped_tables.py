@@ -31,6 +31,7 @@ def test_a_record_and_a_frame_may_hold_the_rows_as_a_list():
     ("row", "cause"),
     [
         ("16,8,4,2,2,9+6", "line 2: routing's rows sum to 15, not to M=16"),
+        ("16,8,4,4,2,9+7+0+0", "line 2: routing gives one expert 9 rows.*only 8 tokens"),
         ("15,8,4,4,2,", "line 2: M=15 is not a multiple of experts_per_token=2"),
         ("16,8,4,4,2,zipf", "line 2: routing must be skewed or uniform"),
         ("16,8,4,-4,,", "line 2: experts must be a whole number"),
@@ -55,3 +56,23 @@ def test_options_group_shapes_and_replace_a_suites_routing():
     assert {(problem.routing, problem.dtype) for problem in moe} == {("uniform", "fp8_block")}
     assert {problem.tokens for problem in moe} == {16, 128, 1024, 8192}
     assert not any(problem.routing for problem in load_problems("moe", experts=1))
+
+
+@pytest.mark.parametrize(
+    ("columns", "cells", "grouping", "note"),
+    [
+        ("experts,top_k", "8,2", (8, 2), "'top_k' as experts_per_token"),
+        ("Experts,num_experts_per_tok", "8,4.0", (8, 4), "as experts_per_token"),
+        ("experts,experts_per_token,topk", "8,4,2", (8, 4), None),
+        ("num_experts,topk", "8,2", (1, 1), "read as dense, without 'num_experts' and 'topk'"),
+        ("n_routed_experts", "8", (1, 1), "give columns named experts"),
+        ("num_local_experts,top_k", "1,all", (1, 1), None),
+    ],
+)
+def test_other_tools_names_for_the_experts_are_never_ignored_in_silence(
+    columns, cells, grouping, note, recwarn
+):
+    problems = load_problems(f"M,N,K,{columns}\n64,32,32,{cells}")
+    assert [(each.experts, each.experts_per_token) for each in problems] == [grouping]
+    assert [note in each for each in problems.notes] == [True] * bool(note)
+    assert len(recwarn) == bool(note)

@@ -25,6 +25,10 @@ _GROUP_COLUMNS = ("groups", "num_groups", "group_count")
 """Columns that may count the GEMMs of one call, as B does in AITER's tables, or may mean something else."""
 TABLE_COLUMNS = (*PROBLEM[3:], "q_dtype_w", "transa", "transb", "bias", *_BATCH_COLUMNS, *_GROUP_COLUMNS)
 """What `table_kind` reads, besides `precision`."""
+_EXPERT_COLUMNS = ("num_experts", "num_local_experts", "n_routed_experts", "n_experts")
+_TOP_K_COLUMNS = ("top_k", "topk", "num_experts_per_tok", "num_experts_per_token")
+MOE_COLUMNS = (*_EXPERT_COLUMNS, *_TOP_K_COLUMNS)
+"""Other tools' names for `experts` and `experts_per_token`. In a table of times they also stay knobs."""
 BLAS_OPTIONS = (
     *("transA", "transB", "batch_count", "a_type", "b_type", "c_type", "d_type", "precision"),
     *("compute_type", "scaleA", "beta", "activation_type", "bias_vector", "grouped_gemm", "gradient"),
@@ -150,12 +154,30 @@ def table_kind(given: Mapping[str, str]) -> Kind:
 
 
 def with_grouping(kind: Kind, given: Mapping[str, str]) -> Kind:
-    """Applies a row's `experts`, `experts_per_token` and `routing`. No experts, or one, is a dense GEMM."""
+    """Applies a row's `experts`, `experts_per_token` and `routing`. No experts, or one, is a dense GEMM.
+
+    Only a column named `experts` makes a GEMM grouped. Release 0.1 read tables with MOE_COLUMNS as dense,
+    and their M often counts tokens.
+    """
+    above_one = [name for name in MOE_COLUMNS if _is_above_one(given.get(name, ""))]
     counts = {name: cells.whole_number(given.get(name, "1"), name) for name in GROUPING[:2]}
     if counts["experts"] not in (0, 1):
+        top_k = next((name for name in above_one if name in _TOP_K_COLUMNS), None)
+        if top_k and "experts_per_token" not in given:
+            counts["experts_per_token"] = cells.whole_number(given[top_k], top_k)
+            kind = kind.noting(f"read with {top_k!r} as experts_per_token, and M as tokens x {top_k}")
         return replace(kind, grouping=counts | {"routing": given.get("routing")})
+    if above_one and "experts" not in given:
+        return kind.noting(
+            f"read as dense, without {' and '.join(map(repr, above_one))}. For grouped GEMMs, give columns "
+            "named experts and experts_per_token, and M as tokens x experts_per_token"
+        )
     routed = counts["experts_per_token"] > 1 or "routing" in given
     return kind.noting("read as dense, with no number above 1 under 'experts'") if routed else kind
+
+
+def _is_above_one(text: str) -> bool:
+    return bool(re.fullmatch(r"\d{1,9}(\.0*)?", text)) and float(text) > 1
 
 
 def with_epilogue(kind: Kind, given: Mapping[str, str]) -> Kind:

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
-from workbench.model.errors import InputError
+from workbench.model.errors import InputError, counted
 
 Routing = str | tuple[int, ...]
 """A key of `ROUTINGS`, or the rows of each expert."""
@@ -42,6 +42,12 @@ def checked_routing(routing: Any, m: int, experts: int, experts_per_token: int) 
         raise InputError(f"routing gives the rows of {len(rows)} experts, but experts={experts}")
     if sum(rows) != m:
         raise InputError(f"routing's rows sum to {sum(rows)}, not to M={m}")
+    if max(rows) > (tokens := m // experts_per_token):
+        raise InputError(
+            f"routing gives one expert {max(rows)} rows, but M={m} with "
+            f"experts_per_token={experts_per_token} is only {counted(tokens, 'token')}, "
+            "and a token goes to an expert at most once"
+        )
     return rows if experts > 1 else None
 
 

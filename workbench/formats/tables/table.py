@@ -182,12 +182,12 @@ def _convention(
     names = set(columns)
     if {"transa", "transb"} <= names and {"lda", "a_type"} & names:
         notes.say(origin, "read as column-major, as BLAS is: its m is N here, and its n is M")
-        return "nmk", (*kinds.BLAS_COLUMNS, *_BLAS_NAMES, *ADDED), _blas_row_kind
+        return "nmk", (*kinds.BLAS_COLUMNS, *_BLAS_NAMES, *ADDED, *kinds.MOE_COLUMNS), _blas_row_kind
     if {"transa", "transb"} & names and "layout" not in names:
         notes.say(origin, _ROW_MAJOR)
     if {"config", "source_hash"} <= names:  # Our own results, whose knobs may have any other name.
         return "mnk", set(PROBLEM) - set(ADDED) | set(added_among(names)), kinds.table_kind
-    return "mnk", (*kinds.TABLE_COLUMNS, "precision"), kinds.table_kind
+    return "mnk", (*kinds.TABLE_COLUMNS, *kinds.MOE_COLUMNS, "precision"), kinds.table_kind
 
 
 def _blas_row_kind(given: Mapping[str, str]) -> Kind:
