@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from workbench import InputError, Problem, load_problems, record_gemms
+from workbench import InputError, Problem, accelerate, load_policy, load_problems, record_gemms
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 
@@ -81,3 +81,45 @@ def test_traces_that_cannot_be_used(trace, tmp_path):
     (cut := tmp_path / "cut.gz").write_bytes(gzip.compress(trace.read_bytes())[:-500])
     with pytest.raises(InputError, match="cannot be read as a gzipped trace"):
         load_problems(cut)
+
+
+@pytest.mark.parametrize(
+    ("category", "name", "note"),
+    [
+        ("kernel", "gemm", "the workbench's kernels"),
+        ("kernel", "instance::gemm(instance::Arguments)", "the workbench's kernels"),
+        ("cpu_op", "gemm_workbench::layer", "the workbench's kernels"),
+        ("cuda_runtime", "cudaGraphLaunch", "graphs that it replays"),
+        ("kernel", "sm90_xmma_gemm", None),
+    ],
+)
+def test_gemms_that_a_trace_cannot_show_are_noted(trace, category, name, note):
+    data = json.loads(trace.read_text())
+    known = load_problems(trace).notes
+    data["traceEvents"].append({"cat": category, "name": name})
+    added = load_problems(json.dumps(data)).notes[len(known) :]
+    assert [note in each for each in added] == [True] * bool(note)
+
+
+def test_an_accelerated_model_is_hidden_from_a_trace_and_not_from_recording(tmp_path):
+    model = torch.nn.Linear(16, 8, bias=False).eval()
+    policy = load_policy(lambda problem: {"pipeline": "pack_ab"}, family="cpu")
+
+    def work():
+        with torch.no_grad():
+            return model(torch.ones(4, 16))
+
+    def with_attention():
+        torch.nn.functional.scaled_dot_product_attention(*[work()[None, None]] * 3)
+        torch.ones(2, 3) @ torch.ones(3, 4)
+
+    with accelerate(model, policy):
+        with record_gemms() as recorded:
+            work()
+        assert recorded == [Problem(4, 8, 16, "fp32")]
+        with pytest.raises(InputError, match=r"no matrix product.*accelerated model.*record_gemms"):
+            load_problems(trace_of(work, tmp_path / "plain.json"))
+        with pytest.raises(InputError, match="the workbench's kernels ran"):
+            load_problems(trace_of(work, tmp_path / "stacks.json", with_stack=True))
+        notes = load_problems(trace_of(with_attention, tmp_path / "attention.json")).notes
+    assert "1 call of attention and only 1 matrix product" in notes[-1]

@@ -10,7 +10,7 @@ from workbench.formats.document import TRACE_SIGN, Document
 from workbench.formats.kinds import NO_SIZES, Kind, Sizes, left_out
 from workbench.formats.models.operators import PRODUCTS, Operand, OperatorCall, gemm_of
 from workbench.formats.tally import Tally
-from workbench.model.errors import InputError, one_line
+from workbench.model.errors import InputError, counted, one_line
 
 _SCALED = ("scale_a", "scale_b")
 _ARGUMENTS = {
@@ -26,6 +26,16 @@ _OPAQUE = re.compile(
     r"aten::_scaled_dot_product_(?!attention_math)|aten::convolution|_mm_v2$|_weight_int\dpack_mm"
 )
 """Operators that multiply matrices in a way that a trace does not describe."""
+_OURS = {
+    "kernel": re.compile(r"gemm$|(?:void )?instance::gemm\("),
+    "cpu_op": re.compile(r"gemm_workbench::"),
+    "python_function": re.compile(r".*workbench/runtime/layer_gemm\.py.*: launch$"),
+}
+"""For each category of event, the names that show a call of one of the workbench's kernels."""
+_GRAPH_LAUNCH = re.compile(r"(?:cuda|cu|hip)GraphLaunch")
+_UNACCELERATED = "profile the model before accelerate, or use record_gemms, which sees through it"
+_OPERATORS = ("cpu_op", "Operator")
+"""The category of an operator's event, today and in older versions of PyTorch."""
 _SCALAR_TYPES = {"5": "fp16", "6": "fp32", "15": "bf16"}
 _C_TYPES = {"signed char": "int8", "unsigned char": "uint8"}
 
@@ -38,7 +48,8 @@ def read_trace(document: Document, tally: Tally) -> None:
     origin = document.origin
     tally.notes.units[origin] = "call"
     try:
-        events = list(_outermost(json.loads(document.data, strict=False)["traceEvents"]))
+        every = json.loads(document.data, strict=False)["traceEvents"]
+        events = list(_outermost(every))
         products = [event for event in events if _name(event) in _ARGUMENTS]
         if products and not any("Input Dims" in event.get("args", ()) for event in products):
             raise InputError(f"{origin} is a trace with no shapes; profile with record_shapes=True")
@@ -47,13 +58,42 @@ def read_trace(document: Document, tally: Tally) -> None:
             if _name(event) in _ARGUMENTS:
                 sizes, kind = _gemm(event)
             tally.add(origin, 0, sizes, kind, 1.0)
+        hidden = list(_signs_of_hidden_gemms(every, events, len(products)))
     except InputError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         cause = one_line(f"{type(error).__name__}: {error}", 120)
         raise InputError(f"{origin} is a damaged or unfinished profiler trace ({cause})") from None
-    if not products:
-        tally.notes.say(origin, "it has no matrix product of PyTorch's; profile the CPU's activity too")
+    if not products and not hidden:
+        had_operators = any(event.get("cat") in _OPERATORS for event in every)
+        hidden = [
+            "it has no matrix product of PyTorch's; "
+            + (
+                f"if it is of an accelerated model, {_UNACCELERATED}"
+                if had_operators
+                else "profile the CPU's activity too"
+            )
+        ]
+    for note in hidden:
+        tally.notes.say(origin, note)
+
+
+def _signs_of_hidden_gemms(every: list[Any], read: list[Any], products: int) -> Iterator[str]:
+    """Notes on GEMMs that ran as no operator of PyTorch's, so that the trace does not have their shapes."""
+    names = {(event.get("cat"), str(event.get("name"))) for event in every}
+    attentions = sum(
+        "scaled_dot_product" in event["name"] and "backward" not in event["name"] for event in read
+    )
+    if any(category in _OURS and _OURS[category].match(name) for category, name in names):
+        yield f"the GEMMs that the workbench's kernels ran in it are left out; {_UNACCELERATED}"
+    elif products < 2 * attentions:  # An attention layer has a projection before it, and one after.
+        yield (
+            f"it has {counted(attentions, 'call')} of attention and only "
+            f"{counted(products, 'matrix product')}, so GEMMs may be missing; "
+            f"if it is of an accelerated model, {_UNACCELERATED}"
+        )
+    if any(_GRAPH_LAUNCH.match(name) for _, name in names):
+        yield "the GEMMs in the graphs that it replays are left out; profile the model without graphs"
 
 
 def _name(event: Mapping[str, Any]) -> str:
@@ -62,7 +102,7 @@ def _name(event: Mapping[str, Any]) -> str:
 
 def _outermost(events: list[Any]) -> Iterator[Mapping[str, Any]]:
     """The products that no other product called. On a CPU, one bmm may run an addmm for each matrix."""
-    operators = (event for event in events if event.get("cat") in ("cpu_op", "Operator"))
+    operators = (event for event in events if event.get("cat") in _OPERATORS)
     wanted = [event for event in operators if _name(event) in _ARGUMENTS or _OPAQUE.search(event["name"])]
     busy_until: dict[tuple[Any, Any], float] = {}
     for event in sorted(wanted, key=lambda each: (each.get("ts", 0), -each.get("dur", 0))):
