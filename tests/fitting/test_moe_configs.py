@@ -127,6 +127,18 @@ def test_problems_choose_among_models(export):
     assert tiles(export(CELLS | OTHER_MODEL, problems=problems)[0]) == [("1", 16)]
 
 
+@pytest.mark.filterwarnings("ignore::workbench.formats.tally.FileWarning")
+def test_a_whole_model_chooses_its_experts_in_whatever_datatype_it_is_served(plant, db, tmp_path):
+    plant(CELLS | OTHER_MODEL, "fp8", family="theirs.py", experts_per_token=2, device=H100)
+    model = {"hidden_size": 1024, "num_attention_heads": 2, "dtype": "bfloat16"}
+    model |= {"moe_intermediate_size": 256, "num_experts": 8, "num_experts_per_tok": 2}
+    policy, options = workbench.fit_policy(db, "table"), {"db": db, "problems": model, "tp": 2}
+    assert tiles(policy.export(tmp_path / "out", "vllm-moe", ep=1, m=1, **options)[0]) == [("1", 16)]
+    for changes, advice in (({"m": 1}, "grouped with --ep 1"), ({"ep": 1}, "--m that were swept")):
+        with pytest.raises(workbench.InputError, match=advice):
+            policy.export(tmp_path / "other", "vllm-moe", **options, **changes)
+
+
 @pytest.mark.parametrize(
     ("cells", "options", "cause"),
     [

@@ -1,6 +1,7 @@
 """Tuning vLLM's MoE kernel: the kernel file, the tutorial and the benchmark."""
 
 import json
+import re
 import subprocess
 import sys
 from importlib import metadata
@@ -11,6 +12,7 @@ import pandas as pd
 import pytest
 
 import workbench
+from workbench.cli.main import run
 from workbench.families.registry import load_family
 from workbench.fitting.ragged import RaggedChecks
 from workbench.model.architecture import CPU
@@ -52,6 +54,16 @@ def test_the_tutorial_goes_from_a_config_to_both_folders(execute, tmp_path):
         assert {key: list(knobs) for key, knobs in json.loads(path.read_text()).items()} == {
             key: list(KNOBS) for key in ("1", "64")
         }
+
+
+def test_the_guide_sweeps_only_what_the_kernel_takes(write, capsys):
+    guide = (Path(__file__).parents[2] / "docs" / "vllm-moe.md").read_text()
+    flags, kept = re.search(r"shapes config.json (.*) \| grep -E '(.*)' >", guide).groups()
+    config = write("config.json", json.dumps(TINY | {"n_shared_experts": 1}))
+    assert run(["shapes", str(config), *flags.split()]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if re.search(kept, line)]
+    every = workbench.load_problems(config, tp=2, ep=1)
+    assert workbench.load_problems("\n".join(lines)) == [each for each in every if each.experts > 1]
 
 
 def test_the_benchmark_races_a_config_from_outside_the_space(execute, write, tmp_path, monkeypatch):

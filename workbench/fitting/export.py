@@ -12,6 +12,7 @@ from workbench.fitting.tile_rule_code import rule_sources, tile_rule_program
 from workbench.formats.problems import ProblemSource, load_problems
 from workbench.model.columns import SETTING
 from workbench.model.errors import InputError, unknown
+from workbench.model.problem import Problem
 from workbench.policies.candidate import Candidate, Shape, first_legal, shape_of
 from workbench.policies.file import policy_text
 from workbench.policies.fitted import (
@@ -37,6 +38,11 @@ _ENDINGS |= dict.fromkeys([".h", ".hh", ".hpp", ".hxx", ".cuh", ".cc", ".cpp", "
 _CODE = {"python": python_text, "cpp": cpp_text}
 
 
+def format_of(path: Path) -> str | None:
+    """The format that a file's ending names, if it names one."""
+    return _ENDINGS.get(path.suffix.lower())
+
+
 def export(
     policy: Policy,
     path: Path,
@@ -45,7 +51,7 @@ def export(
     db: str | os.PathLike[str] | None,
     force: bool,
 ) -> list[Path]:
-    if format is None and (format := _ENDINGS.get(path.suffix.lower())) is None:
+    if format is None and (format := format_of(path)) is None:
         raise InputError(
             f"the ending of {path.name} names no format; give --format (format=): {', '.join(FORMATS)}"
         )
@@ -54,15 +60,19 @@ def export(
     if db is not None and format not in _CONFIG_FORMATS:
         using = ", ".join(_CONFIG_FORMATS)
         raise InputError(f"a result store is used only by the formats {using}, not by {format}")
+    if format in moe_configs.FORMATS and problems is not None:
+        problems = _routed_experts(problems, format)
     if isinstance(policy, PolicySet):
         if format == "json" and problems is None:
             return write_files({path: policy_text(policy)}, force)
         policy = _one_kind(policy, format, problems)
     if not isinstance(policy, FittedPolicy):
         return write_files({path: _rule_text(policy, format, problems)}, force)
-    shapes = None if problems is None else _shapes(policy.scope, problems)
     if format in moe_configs.FORMATS:  # Its configs come from the store, and it checks them itself.
-        return write_files(moe_configs.config_texts(policy, format, path, shapes or policy.shapes, db), force)
+        # The problems give only sizes, since a model may be served in another datatype than its config's.
+        sizes = policy.shapes if problems is None else list(map(shape_of, load_problems(problems)))
+        return write_files(moe_configs.config_texts(policy, format, path, sizes, db), force)
+    shapes = None if problems is None else _shapes(policy.scope, problems)
     # A policy file gets no warning: its fit has given one, and `matmul` checks the picks of an older file.
     for sentence in limits(policy.selector.kernels) if format != "json" else ():
         warn(sentence)
@@ -90,6 +100,16 @@ def export(
         own = f"The table's own held-out efficiency is {policy.held_out or 'unknown'}"
         warn(f"{table_warning(policy.recipe.kind, len(shapes))}. {own}")
     return written
+
+
+def _routed_experts(problems: ProblemSource, format: str) -> list[Problem]:
+    """The grouped GEMMs among the problems, which may be all the layers of a model."""
+    if not (grouped := [problem for problem in load_problems(problems) if problem.experts > 1]):
+        raise InputError(
+            f"{format} configs are for grouped GEMMs, and none of the problems is one; "
+            "a model's routed experts are grouped with --ep 1 (ep=1)"
+        )
+    return grouped
 
 
 def _one_kind(policy: PolicySet, format: str, problems: ProblemSource | None) -> FittedPolicy:

@@ -83,7 +83,10 @@ def config_texts(
     matrix, cells = consumers.measured_times(policy, db)
     wanted = set(shapes).intersection(matrix.shapes)
     if absent := [shape for shape in shapes if shape not in wanted]:
-        raise InputError(f"{db} has no time of {source.family} for {shape_text(absent[0])}; sweep it first")
+        raise InputError(
+            f"{db} has no time of {source.family} for {shape_text(absent[0])}; sweep it first, "
+            "or for a model give the --tp, --ep and --m that were swept"
+        )
     problems = map(problem_of, cells.drop_duplicates(scope.dims).to_dict("records"))
     warnings: list[str] = []
     layers = _layers([problem for problem in problems if shape_of(problem) in wanted], warnings)
