@@ -147,3 +147,13 @@ def test_nsight_compute_sees_busy_tensor_cores(db, tool):
     found = explain(results, "4096x4096x4096", counters=True)
     assert found.counters is not None, found.notes
     assert found.counters["tensor cores busy, %"].max() > 10, found
+
+
+def test_routings_of_one_shape_are_told_apart(plant):
+    for routing in ("uniform", "skewed", [8, 0]):
+        db = plant({(8, 8, 8, 1, 2): {tile(8, 8): 1, tile(8, 16): 2}}, device=H100, routing=routing)
+    with pytest.raises(InputError, match=r"give its routing too.*uniform.*skewed.*rows 8\+0"):
+        explain(db, "8x8x8")
+    assert "uniform" in explain(db, "M,N,K,experts,routing\n8,8,8,2,uniform").shape
+    titles = " ".join(each.text for each in workbench.plots.heatmap(db).layout.annotations)
+    assert all(routing in titles for routing in ("uniform", "skewed", "rows 8+0"))

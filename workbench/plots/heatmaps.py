@@ -88,7 +88,8 @@ def small_multiples(
         twice = "x and y" if x == y and x else "two axes"
         raise InputError(f"{twice} are both {max(given, key=given.count)!r}; choose two different axes")
     named = x and y and value and all(axis in every or axis in problem_axes(every) for axis in given)
-    rows = select_rows(every, filters, given, {*_READ, *given, value} if named else None)
+    # The default view keeps shapes apart, and a shape's label has its experts and its routing.
+    rows = select_rows(every, filters, given or columns.GROUPING, {*_READ, *given, value} if named else None)
     rows = rows if rows.index.is_unique else rows.reset_index(drop=True)
     if value is not None and value not in METRICS:
         raise unknown("value", value, METRICS)

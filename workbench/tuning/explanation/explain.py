@@ -15,7 +15,7 @@ from workbench.model import columns
 from workbench.model.config import Config
 from workbench.model.errors import InputError, ToolchainError, counted, unknown
 from workbench.model.grid import Grid
-from workbench.model.problem import LABELS, problem_of, without_defaults
+from workbench.model.problem import LABELS, Problem, problem_of, without_defaults
 from workbench.model.reading import BASELINE, Status
 from workbench.plots.costs import time_by_cause
 from workbench.plots.selection import rows_of
@@ -173,15 +173,21 @@ def _rows_of_problem(rows: pd.DataFrame, source: ProblemSource) -> pd.DataFrame:
         shapes = list(shape_labels(rows).unique())
         raise unknown("problem", str(listed[0]), shapes if len(shapes) <= 10 else [*shapes[:10], "..."])
     if len(chosen) > 1:
-        held = (
-            f"{problem_of(own.iloc[0]).spec} on {own['device'].iloc[0] or own['arch'].iloc[0]}"
-            f" (run {own['last_run'].max()})"
-            for own in chosen
-        )
-        raise InputError(
-            f"{listed[0]} is there several times; give its datatype, or one run: {'; '.join(held)}"
-        )
+        raise _ambiguous(listed[0], chosen)
     return chosen[0]
+
+
+def _ambiguous(problem: Problem, choices: Sequence[pd.DataFrame]) -> InputError:
+    """Lists the problems that have these sizes, each with all that may tell it from the others."""
+    firsts = pd.concat([own.head(1) for own in choices])
+    held = (
+        f"{label} in {problem_of(row).spec} on {row['device'] or row['arch']} (run {own['last_run'].max()})"
+        for label, (_, row), own in zip(shape_labels(firsts), firsts.iterrows(), choices, strict=True)
+    )
+    differing = [name for name in columns.PROBLEM if firsts[name].nunique() > 1]
+    ways = [f"its {' and '.join(differing)} too, in a Problem or a table with one row"] * bool(differing)
+    ways += ["one run"] * (len({own["last_run"].max() for own in choices}) > 1 or not ways)
+    return InputError(f"{problem} is there several times; give {', or '.join(ways)}: {'; '.join(held)}")
 
 
 def _speed(cell: pd.Series) -> Iterator[str]:
