@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from workbench import InputError, Problem, load_problems, record_gemms
+from workbench import InputError, Problem, load_policy, load_problems, record_gemms
 from workbench.formats.models import meta_model
 from workbench.formats.models.formulas import KNOWN_TYPES
 from workbench.formats.problems import load_workload
@@ -127,11 +127,54 @@ def test_doubts_are_stated():
     text = {"num_hidden_layers": 2, "cross_attention_layers": [1]}
     mllama = load_problems({"model_type": "mllama", "text_config": text}, m=1)
     assert {p.name: p.weight for p in mllama}.items() >= {"qkv": 1, "cross_kv": 1, "lm_head": 1}.items()
-    assert "cross-attention" in mllama.notes[-1]
-    assert "may share modules" in load_problems(config_of("albert")).notes[-1]
+    assert "cross-attention" in " ".join(mllama.notes)
+    assert "may share modules" in " ".join(load_problems(config_of("albert")).notes)
     t5 = load_problems({"model_type": "t5", "num_layers": 2, "num_heads": 4, "d_kv": 8}, m=1)
-    assert {p.name: (p.N, p.weight) for p in t5}.items() >= {"cross_kv": (64, 2), "o": (512, 6)}.items()
+    assert {p.name: (p.N, p.weight) for p in t5}.items() >= {
+        "cross_kv": (64, 2),
+        "o+cross_o": (512, 6),
+    }.items()
     assert "its encoder and its decoder" in t5.notes[0]
+
+
+def test_sizes_that_are_left_to_transformers_are_named():
+    def notes(config, without=""):
+        return load_problems({key: x for key, x in config.items() if key != without}, m=1, ep=1).notes
+
+    moe = config_of("qwen3_moe")
+    assert notes(moe) == notes(moe | {"num_local_experts": 6}, "num_experts") == []
+    (experts,) = notes(moe | {"n_routed_experts": 8}, "num_experts")
+    assert experts.endswith("transformers' defaults are used: num_experts=128")
+    default, misspelt = notes(moe | {"hiden_size": 48}, "hidden_size")
+    assert default.endswith(": hidden_size=2048")
+    assert "hiden_size but no hidden_size" in misspelt
+    # Llama derives its KV heads from its other heads, so only a misspelling is worth a note.
+    assert len(notes(config_of("llama"), "num_key_value_heads")) == 1  # That ep is unused.
+    assert "misspelling" in notes(config_of("llama") | {"num_key_value_head": 2}, "num_key_value_heads")[0]
+    text = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 1, "vocab_size": 9}
+    nested = notes({"model_type": "gemma3", "text_config": text})[0]
+    assert nested.endswith(": num_attention_heads=8, num_key_value_heads=4, head_dim=256")
+
+
+def test_the_layers_that_accelerate_leaves_to_pytorch_are_those_that_it_reports():
+    from workbench.runtime.accelerate import _Plan
+
+    llama4 = config_of("llama4_text") | {"num_local_experts": 4, "intermediate_size_mlp": 16, "head_dim": 8}
+    for config, left in [
+        (config_of("llama"), set()),
+        (config_of("qwen3_moe"), {"router"}),
+        (llama4, {"router", "expert_gate_up", "expert_down"}),
+    ]:
+        model = build(config)
+        calls, _, reasons = load_workload(model, 1, 1, 3, 3, False)
+        assert {problem.name for _, problem in calls} & set(reasons) == left
+        assert reasons == load_workload(config, 1, 1, 3, 3, False).left_to_pytorch
+        reported = {type(module).__name__ for module in _Plan(model, load_policy("vendor"))._reasons}
+        assert {reason.split()[0] for reason in reasons.values()} == reported - {"Linear", "Qwen3MoeExperts"}
+    assert (
+        "gradient"
+        in load_workload(config_of("mixtral"), 1, 1, 3, 3, True).left_to_pytorch["expert_down_dgrad"]
+    )
 
 
 def test_the_model_cases(samples):

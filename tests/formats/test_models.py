@@ -80,7 +80,8 @@ def test_with_ep_routed_experts_are_grouped():
     assert routed(ep=2, tp=2) == routed(ep=2) == [("15x280x1000", 32, 3, 4), ("15x1000x140", 32, 3, 4)]
     assert routed(ep=2, tp=4)[0] == ("15x140x1000", 32, 3, 4)
     assert routed(ep=4)[0] == ("8x280x1000", 16, 1, 4)
-    assert load_problems(LATENT, ep=2).notes == []
+    assert load_problems(LATENT, ep=2, tp=2).notes == []
+    assert "4 data-parallel replicas" in load_problems(LATENT, ep=8, tp=2).notes[1]
     assert "keyed by those rows" in load_problems(LATENT, ep=4).notes[0]
     assert "no routed experts" in load_problems(LLAMA_70B, ep=2).notes[0]
     assert "unused" in load_problems("1x2x3", ep=2).notes[0]
@@ -162,3 +163,26 @@ def test_the_backward_pass():
 def test_a_checkpoints_folder_stands_for_its_config(write):
     path = write("llama/config.json", json.dumps(LLAMA_70B))
     assert load_problems(path.parent) == load_problems(LLAMA_70B)
+
+
+def test_sizes_that_the_formulas_do_not_find_are_named():
+    config = {key: value for key, value in LLAMA_70B.items() if not key.startswith("num_")}
+    config |= {"model_type": "llama", "num_attention_heads": 64, "num_key_value_head": 8}
+    depth, misspelt = load_problems(config).notes
+    assert "no num_hidden_layers, so one layer is counted" in depth
+    assert "num_key_value_head but no num_key_value_heads" in misspelt
+
+
+def test_layers_with_one_problem_all_stay_in_its_name():
+    square = LLAMA_70B | {"intermediate_size": 8192}
+    assert layers(square)["o+down"] == (8192, 8192, 160)
+    assert [p.name for p in load_problems([square, square], m=1)] == ["qkv", "o+down", "gate_up", "lm_head"]
+
+
+def test_what_is_no_model_is_called_what_it_is(write):
+    adapter = {"peft_type": "LORA", "r": 8, "base_model_name_or_path": "org/base"}
+    for source in (adapter, write("adapter_config.json", json.dumps(adapter))):
+        with pytest.raises(InputError, match=r"describes an adapter.*config\.json of org/base"):
+            load_problems(source)
+    with pytest.raises(InputError, match=r"neither a model's config nor a problem.*keys: width"):
+        load_problems({"width": 8})

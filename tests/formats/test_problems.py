@@ -70,7 +70,7 @@ def test_options_carry_over_and_duplicates_add_their_weights():
         ("M,N,K,batch\n1,2,3,0", "line 2: batch must be a whole number"),
         ("M,N,K,dtype\n1,2,3,fp7", "line 2: unknown dtype 'fp7'; accepted: fp32"),
         ("name,M,N,K\nqkv,1,2,3\nTotal,1,2,3", "line 3: this looks like a row of totals"),
-        ([], "no problems"),
+        ([], "no problems in the empty list"),
     ],
 )
 def test_bad_input_is_named(source, message):

@@ -12,6 +12,7 @@ from workbench.cli.main import run
 from workbench.model.reading import Status
 from workbench.sweeps import sweep
 from workbench.sweeps.guided import legal_kernels
+from workbench.sweeps.hosts import Hosts
 from workbench.sweeps.plan import plan_sweep
 from workbench.tuning.whole_model import tune as tune_module
 
@@ -156,6 +157,26 @@ def test_bad_options(option):
         workbench.tune(MODEL, **option)
 
 
+def test_the_report_says_what_accelerate_will_not_deliver(card, db):
+    config = MODEL | {"quantization_config": {"quant_method": "fp8"}}
+    report = workbench.tune(config, db=db, **QUICK).report
+    assert report.passes["speedup"].max() > 1.01
+    assert report.remarks[0].endswith("to PyTorch, since it runs no quantised layer.")
+    assert report.remarks[1] == "Without those layers' gain, the speedup is 1.000x."
+    plain = workbench.tune(MODEL, db=db, **QUICK)
+    assert "accelerate leaves" not in repr(plain)
+    assert plain.name == "the policy for the model"
+
+
+def test_with_no_gpu_tune_does_not_advise_an_option_that_it_lacks(monkeypatch, db):
+    monkeypatch.setattr(Hosts, "gpu_architectures", ())
+    with pytest.raises(WorkbenchError, match="can run hopper") as refusal:
+        workbench.tune(MODEL, family="hopper", db=db)
+    assert "architecture" not in str(refusal.value)
+    with pytest.raises(WorkbenchError, match="give an architecture"):
+        workbench.sweep("8x8x8", family="hopper", db=db)
+
+
 def test_the_command_replaces_only_its_own_policy(card, db, write, capsys):
     config, output = write("config.json", json.dumps(MODEL)), db.with_name("policy.json")
 
@@ -165,7 +186,11 @@ def test_the_command_replaces_only_its_own_policy(card, db, write, capsys):
     assert tune("--m", "8", "--tp", "2", "-o", str(output), "--format", "csv") == 0
     assert "8,qkv,8x1536x2048," in capsys.readouterr().out
     assert tune("--m", "8,16", "--tp", "2", "-o", str(output)) == 0
-    written = output.read_text()
+    written, measured = output.read_text(), card.screened.total()
+    assert tune("--m", "32", "-o", str(output)) == 2
+    assert tune("--m", "32", "-o", str(db.with_name("policy.csv"))) == 2
+    assert card.screened.total() == measured
+    assert "the ending of policy.csv means csv" in capsys.readouterr().err
     assert tune("--m", "8", "--tp", "2", "-o", str(output)) == tune("-o", str(config)) == 2
     assert capsys.readouterr().err.count("--force replaces it") == 2
     assert (output.read_text(), json.loads(config.read_text())) == (written, MODEL)
@@ -221,6 +246,7 @@ def test_accelerate_asks_only_for_what_was_tuned(quick_sweeps, db):
     asked = {(problem.spec, problem.N, problem.K) for problem, _ in _Plan(model, policy).gemms}
     assert [sizes for _, *sizes in tuned - asked] == [[4, 32]]  # The router is no nn.Linear.
     assert asked < tuned
+    assert policy.report.df.query("left_to_pytorch != ''")["layer"].tolist() == ["router"]
     df = policy.report.df.set_index("layer")
     assert df.at["expert_gate_up", "shape"] == "8x32x32 (4 experts)"
     assert (df["after_us"] <= df["before_us"]).all()

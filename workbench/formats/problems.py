@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -93,7 +93,7 @@ def load_problems(
 
     tally = Tally(Notes(), change)
     deployment = _deployment(tp, ep, config.DEFAULT_M if m is None else m, backward)
-    reader = _Reader(tally, deployment, lambda tokens, problem: tally.add_problem(problem))
+    reader = _Reader(tally, deployment, lambda tokens, problem: tally.add_layer(problem))
     problems = reader.read_all(source, m is not None, ep is not None)
     warn_of(problems.notes)
     grouping = {"experts": experts, "experts_per_token": experts_per_token, "routing": routing}
@@ -114,6 +114,8 @@ class Workload(NamedTuple):
     calls: list[tuple[int | None, Problem]]
     """Each layer's problem, with the token count that it is for, or None if the source is no model."""
     notes: list[str]
+    left_to_pytorch: dict[str, str]
+    """For the name of each of a model's layers that `accelerate` does not run, the reason."""
 
 
 def load_workload(
@@ -125,7 +127,7 @@ def load_workload(
     reader = _Reader(Tally(Notes()), deployment, lambda *call: calls.append(call))
     others = reader.read_all(source, m is not None, ep != 1)
     warn_of(others.notes, stacklevel=4)
-    return Workload([*calls, *((None, problem) for problem in others)], others.notes)
+    return Workload([*calls, *((None, problem) for problem in others)], others.notes, reader.left_to_pytorch)
 
 
 def _deployment(tp: int, ep: int | None, m: TokenCounts, backward: bool) -> Deployment:
@@ -165,6 +167,7 @@ class _Reader:
     add_layer: Callable[[int, Problem], None]
     """Takes a token count, and the problem of one of a model's layers."""
     met_a_model: bool = False
+    left_to_pytorch: dict[str, str] = field(default_factory=dict)
 
     def read_all(self, source: Any, m_given: bool, ep_given: bool) -> Problems:
         """Reads the source, and gives the tally's problems."""
@@ -180,7 +183,8 @@ class _Reader:
             raise InputError("the problems are nested too deeply") from None
         if not problems and not self.met_a_model:
             named = ", ".join(map(str, source)) if isinstance(source, list) else source
-            what = f"no problems in {one_line(str(named)[:1000], 200) or 'the empty text'}"
+            empty = "the empty list" if isinstance(source, list) and not source else "the empty text"
+            what = f"no problems in {one_line(str(named)[:1000], 200) or empty}"
             raise InputError("; ".join([what, *problems.notes[:3]]))
         return problems
 
@@ -201,6 +205,11 @@ class _Reader:
             if "problems" in named:
                 self.read(named["problems"])
             elif not self._read_model(dict(source), "the config"):
+                if named.keys().isdisjoint("mnk"):
+                    keys = one_line(", ".join(map(str, source)), 120) or "none"
+                    raise InputError(
+                        f"the dict is neither a model's config nor a problem with M, N and K; keys: {keys}"
+                    )
                 add_record(source, _PASTED, self.tally)
         elif not isinstance(source, Iterable) or isinstance(source, bytes):
             accepted = "a Problem, (M, N, K), text, a file or a suite"
@@ -291,6 +300,7 @@ class _Reader:
     def _read_model(self, data: Any, origin: str) -> bool:
         """Reads `data` if it is a model's config, and says whether it was."""
         if config.language_model(data) is None:
+            config.refuse_adapter(data, origin)
             return False
         path = existing_file(origin)
         self._add_model(partial(config.read_config, data, path and path.parent), origin)
@@ -305,6 +315,7 @@ class _Reader:
             self.add_layer(tokens, problem)
         for note in found.notes:
             self.tally.notes.say(origin, note)
+        self.left_to_pytorch |= found.left_to_pytorch
         self.met_a_model = True
 
 

@@ -86,9 +86,16 @@ class Tally:
             self._names.setdefault(key, name)
 
     def add_problem(self, problem: Problem) -> None:
-        kind = Kind(_resized(vars(problem), problem.M if problem.experts > 1 else 2, 2, 2, "", 1.0))
+        kind = Kind(_template_of(problem))
         self.add("", 0, (problem.M, problem.N, problem.K), kind, problem.weight, name=problem.name)
         del self._index_of_kind[kind]
+
+    def add_layer(self, problem: Problem) -> None:
+        """As `add_problem`, but layers that share a problem all stay in its name, as in "linear_out+o"."""
+        self.add_problem(problem)
+        key = problem.M, problem.N, problem.K, self._templates[self._change(_template_of(problem))]
+        if problem.name and problem.name not in self._names[key].split("+"):
+            self._names[key] += f"+{problem.name}"
 
     def problems(self) -> Problems:
         """The problems, in the order of their first calls."""
@@ -98,6 +105,10 @@ class Tally:
             for key, weight in self._weights.items()
         )
         return Problems(listed, self.notes.texts())
+
+
+def _template_of(problem: Problem) -> Problem:
+    return _resized(vars(problem), problem.M if problem.experts > 1 else 2, 2, 2, "", 1.0)
 
 
 def _resized(template: dict[str, Any], m: int, n: int, k: int, name: str, weight: float) -> Problem:

@@ -93,7 +93,9 @@ def choose_target(
     if arch is not None:
         chosen = local.local_architecture(arch, lambda: hosts.gpus)
     elif families:
-        chosen = _architecture_for(families, compile_only, hosts)
+        chosen = _architecture_for(
+            families, compile_only, hosts, needs_device=not (compile_only or may_interpret)
+        )
     else:
         chosen, note = default_architecture(hosts)
     families = families or [_family_for(problems, dtype, chosen, hosts)]
@@ -195,7 +197,9 @@ def _with_devices(target: Target, hosts: Hosts, mixed: bool) -> Target:
     return Target(families, device_set.slots[0].arch, device_set.slots[0].device, device_set=device_set)
 
 
-def _architecture_for(families: Sequence[Family], compile_only: bool, hosts: Hosts) -> Architecture:
+def _architecture_for(
+    families: Sequence[Family], compile_only: bool, hosts: Hosts, needs_device: bool
+) -> Architecture:
     kinds = {family.kind for family in families} - {"any"}
     if not kinds:
         return default_architecture(hosts)[0]
@@ -213,7 +217,7 @@ def _architecture_for(families: Sequence[Family], compile_only: bool, hosts: Hos
     accepted = ", ".join(arch.name for arch in targets)
     advice = (
         f"; to go on without one, give an architecture: {accepted}"
-        if families[0].for_compiling().builds_ahead
+        if families[0].for_compiling().builds_ahead and not needs_device
         else ""
     )
     raise ToolchainError(f"no GPU {hosts.where} can run {names} ({why}){advice}")

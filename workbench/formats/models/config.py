@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from workbench.formats.document import existing_file
 from workbench.formats.kinds import type_name
-from workbench.formats.models import meta_model
+from workbench.formats.models import defaults, meta_model
 from workbench.formats.models.formulas import KEYS, KNOWN_TYPES, Formulas
 from workbench.formats.models.layers import Deployment, Rank, with_dtypes
 from workbench.formats.models.projections import PLAIN_TYPES, Network
@@ -31,6 +31,8 @@ class ModelGemms(NamedTuple):
     problems: list[tuple[int, Problem]]
     """Each with the token count that it is for."""
     notes: list[str]
+    left_to_pytorch: dict[str, str]
+    """For the name of each layer that `accelerate` does not run, the reason."""
 
 
 def language_model(data: Any) -> dict[str, Any] | None:
@@ -42,6 +44,13 @@ def language_model(data: Any) -> dict[str, Any] | None:
             shared = {key: data[key] for key in _SHARED if key in data}
             return shared | {key: value for key, value in data[nest].items() if value is not None}
     return data if _SIGNS & set(data) else None
+
+
+def refuse_adapter(data: Any, origin: str) -> None:
+    """PEFT's adapter_config.json lies where a model's config would, and has none of its sizes."""
+    if isinstance(data, dict) and "peft_type" in data:
+        base = one_line(data.get("base_model_name_or_path") or "the model that it adapts", 120)
+        raise InputError(f"{origin} describes an adapter, and has no sizes; give the config.json of {base}")
 
 
 def is_module(source: object) -> bool:
@@ -103,7 +112,9 @@ def _gemms(network: Network, deployment: Deployment, described: Any, plain: str)
     quantization = Quantization(described if isinstance(described, dict) else {})
     rank = Rank(with_dtypes(network, lambda each: quantization.dtype_of(each) or plain_dtype), deployment)
     problems = rank.problems(plain_dtype)
-    return ModelGemms(problems, [*network.notes, *rank.notes(), *quantization.notes()])
+    return ModelGemms(
+        problems, [*network.notes, *rank.notes(), *quantization.notes()], rank.left_to_pytorch()
+    )
 
 
 def _network(data: Mapping[str, Any], config: Mapping[str, Any]) -> Network:
@@ -121,7 +132,12 @@ def _network(data: Mapping[str, Any], config: Mapping[str, Any]) -> Network:
         return _by_formulas(config, doubt * (needed is None or not set(needed) <= set(config)))
     from workbench.formats.models.modules import network_of
 
-    return network_of(model, own_dtypes=False)
+    network = network_of(model, own_dtypes=False)
+    built = model.config if model.config.is_encoder_decoder else model.config.get_text_config()
+    network.notes += defaults.of_transformers(
+        config, built, any(each.experts > 1 for each in network.projections)
+    )
+    return network
 
 
 def _by_formulas(config: Mapping[str, Any], doubt: str) -> Network:
@@ -134,4 +150,5 @@ def _by_formulas(config: Mapping[str, Any], doubt: str) -> Network:
         cause = f", and as a Llama it cannot be read ({error})" * has_sizes
         raise InputError(f"{doubt}{cause}; {_RECORD}") from None
     network.notes += [f"{doubt}. It is read as a Llama, which may be wrong; {_RECORD}"] * bool(doubt)
+    network.notes += defaults.of_formulas(config, KEYS)
     return network

@@ -90,12 +90,30 @@ class Rank:
                 "have one GPU's mean rows, each as a token of its own; a vllm-moe or sglang-moe export of "
                 "them would be keyed by those rows, and not by the model's tokens"
             )
+        if routed and self._ep and self._ep > self._tp:
+            yield (
+                f"ep={self._ep} is more than tp={self._tp}, so {self._ep // self._tp} data-parallel replicas "
+                "share the experts, and none is split; the expert_ problems take m as the tokens of all "
+                "the replicas together, and the other layers as the tokens of one"
+            )
         if routed and not chosen:
             yield "it does not say how many experts a token takes, so the expert_ shapes count one"
         if self._tp > 1 and (whole := names_of(each for each in projections if each.split is None)):
             yield f"nothing says how tp splits its layers {whole}, so each rank is given all of them"
         if self._deployment.backward and routed and self._ep is not None:
             yield "the experts' weight gradients are left out, since no kernel here groups a GEMM along K"
+
+    def left_to_pytorch(self) -> dict[str, str]:
+        """For the name of each layer that `accelerate` does not run, the reason."""
+        reasons: dict[str, str] = {}
+        in_training = "it runs experts only where no gradient is needed" * self._deployment.backward
+        for each in self._network.projections:
+            if reason := each.left_to_pytorch or in_training * (each.experts > 1):
+                # Only experts are fused whether or not `accelerate` knows their module.
+                is_half = each.experts > 1 and each.role in ("gate", "up")
+                for role in (each.role, *["gate_up"] * is_half):
+                    reasons |= {each.part + role + ending: reason for ending in ("", "_dgrad", "_wgrad")}
+        return reasons
 
     def _share(self, total: int, what: str) -> int:
         if total % self._tp:

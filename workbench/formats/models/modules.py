@@ -11,7 +11,7 @@ from workbench.formats.kinds import type_name
 from workbench.formats.models.formulas import EXPERTS_PER_TOKEN
 from workbench.formats.models.projections import PLAIN_TYPES, Network, Projection
 from workbench.model.errors import one_line
-from workbench.runtime.structure import experts_of, gated_mlp_of, qkv_of
+from workbench.runtime.structure import experts_of, gated_mlp_of, layout_of, qkv_of
 
 _EXPERT_WEIGHTS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 _ONE_EXPERT = re.compile(r"(.*\bexperts)\.(?:expert_)?(\d+)(\..+)")
@@ -69,6 +69,7 @@ class _Walk:
             "bias": bias,
             "dtype": self._dtype(weight),
             "planned_split": self._plan(path),
+            "left_to_pytorch": self._why_not_routed(path, module),
         }
         if _is_linear(module):
             groups = getattr(module, "n_groups", 1)  # A block-diagonal weight is one GEMM for each block.
@@ -95,12 +96,20 @@ class _Walk:
             up, down = next(iter(stacks.values())), stacks["down_proj"]
             transposed = up.shape[2] == 2 * down.shape[1] if "gate_up_proj" in stacks else False
         swiglu = (routed := experts_of(module)) is not None and routed.swiglu
+        foreign = f"{type(module).__name__} does not follow transformers' interface for experts"
         for name, stack in stacks.items():
             experts, n, k = (stack.mT if transposed else stack).shape
             known: dict[str, Any] = {"dtype": self._dtype(stack), "transposed": transposed, "swiglu": swiglu}
+            known["left_to_pytorch"] = foreign * (routed is None)
             bias = getattr(module, f"{name}_bias", None) is not None
             counted = "batch" if "shared" in path else "experts"  # Every token goes to each shared expert.
             yield Projection(f"{path}.{name}", n, k, bias, **known | {counted: experts})
+
+    def _why_not_routed(self, path: str, module: Any) -> str:
+        """Why `accelerate` does not run this module as a linear layer, or "" if it does."""
+        if isinstance(self._parent(path), nn.MultiheadAttention):
+            return "nn.MultiheadAttention uses its weight without calling it"
+        return "" if layout_of(module) else f"{type(module).__name__} is no plain nn.Linear"
 
     def _with_heads(self, weight: Projection) -> Projection:
         """Says which columns of a key or value projection belong to how many heads."""
@@ -160,4 +169,5 @@ def _stacked(weights: list[Projection]) -> Iterator[Projection]:
         if match is None:
             yield each
         elif match[2] == "0":
-            yield replace(each, path=match[1] + match[3], experts=counts[match[1]])
+            apart = "each expert is a module of its own, so there is no grouped GEMM"
+            yield replace(each, path=match[1] + match[3], experts=counts[match[1]], left_to_pytorch=apart)

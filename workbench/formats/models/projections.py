@@ -64,6 +64,8 @@ class Projection:
     """Whether `accelerate` runs it in one GEMM with its siblings, as q with k and v."""
     swiglu: bool = False
     """Whether `accelerate` also applies SwiGLU in that GEMM."""
+    left_to_pytorch: str = ""
+    """Why `accelerate` does not run its module, or "" if it does."""
 
     @cached_property
     def role(self) -> str:

@@ -1,7 +1,7 @@
 """What tuning did to a model: its GEMM time in one pass, before and after."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +27,7 @@ class ModelReport(BlockReport):
     Attributes:
         df: A row for each token count and layer: its shape, `calls` in one pass, `status`, `kernel`, and the
             time of one call and of all. `tokens` is 0 for a source that is no model, such as a trace.
+            `left_to_pytorch` says why `accelerate` does not run a layer, and is empty for the others.
         title: The model and the device.
         notes: What limits these figures.
     """
@@ -54,9 +55,21 @@ class ModelReport(BlockReport):
 
     @property
     def remarks(self) -> list[str]:
-        """Which layers have no kernel and why, and then the `notes`."""
+        """Which layers have no kernel, and which `accelerate` does not run, and then the `notes`."""
         refused = self.df[self.df["status"] == NO_KERNEL].drop_duplicates("layer").itertuples()
-        return [*(f"No kernel for {row.layer} ({row.kind}): {row.reason}" for row in refused), *self.notes]
+        lacking = (f"No kernel for {row.layer} ({row.kind}): {row.reason}" for row in refused)
+        return [*lacking, *self._left_to_pytorch(), *self.notes]
+
+    def _left_to_pytorch(self) -> Iterator[str]:
+        """The tuned layers whose gain `accelerate` cannot deliver, and the speedup that remains."""
+        df = self.df
+        left = (df["left_to_pytorch"] != "") & (df["status"] == TUNED)
+        for reason, layers in df[left].groupby("left_to_pytorch", sort=False)["layer"]:
+            yield f"accelerate leaves {', '.join(layers.unique())} to PyTorch, since {reason}."
+        delivered = replace(self, df=df.assign(after_ms=df["after_ms"].mask(left, df["before_ms"])))
+        if left.any() and len(speedups := delivered.passes["speedup"].dropna()):
+            span = " to ".join(dict.fromkeys(f"{each:.3f}x" for each in (speedups.min(), speedups.max())))
+            yield f"Without those layers' gain, the speedup is {span}."
 
     @property
     def figure(self) -> "go.Figure":

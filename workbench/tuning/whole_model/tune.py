@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -21,7 +21,8 @@ from workbench.families.spaces import SpaceSource
 from workbench.fitting.public import PublicPolicySet
 from workbench.fitting.training_data import Readings
 from workbench.formats.document import existing_file
-from workbench.formats.models.config import config_in, is_module
+from workbench.formats.models.config import config_in, is_config_object, is_module
+from workbench.formats.models.projections import PLAIN_TYPES
 from workbench.formats.problems import TokenCounts, load_workload
 from workbench.model.columns import PROBLEM
 from workbench.model.errors import InputError, WorkbenchError, check_number, counted
@@ -45,6 +46,8 @@ REFINE_UNTIL_S = 150
 
 WATCHER: ContextVar[Callable[[str], Controls] | None] = ContextVar("tune_watcher", default=None)
 """Set by the panel, to follow and cancel each stage by its name in place of the progress bars."""
+PLAN_CHECK: ContextVar[Callable[[Sequence[Problem]], None] | None] = ContextVar("tune_check", default=None)
+"""Set by the command, to see the model's problems, and perhaps refuse them, before anything is measured."""
 
 Calls = Sequence[tuple[int | None, Problem]]
 
@@ -114,7 +117,7 @@ def tune(
     check_search_options(mode, refine, max_instances, time_budget_s)
     check_number("top_k", top_k, int, least=1)
     store, refine_until = store_path(db), started + (time_budget_s or REFINE_UNTIL_S)
-    calls, notes = load_workload(source, tp, 1 if ep is None else ep, m, DEFAULT_TOKENS, backward)
+    calls, notes, unrouted = load_workload(source, tp, 1 if ep is None else ep, m, DEFAULT_TOKENS, backward)
 
     with connected(client) as connection, stopping_at(started + (time_budget_s or math.inf)) as stop_reason:
         listed = [problem for _, problem in calls]
@@ -123,6 +126,8 @@ def tune(
         )
         chosen = choose_dtype(target, dtype)
         calls = [(tokens, p if p.dtype and not dtype else p.with_dtype(chosen)) for tokens, p in calls]
+        if check := PLAN_CHECK.get():
+            check([problem for _, problem in calls])
         too_large = _too_large(calls, target)
         fitting = [problem for _, problem in calls if problem not in too_large]
         plan = plan_sweep(fitting, space, target, max_instances=max_instances)
@@ -135,7 +140,8 @@ def tune(
         search.guide(int(top_k))
         search.refine(int(refine), lambda: "out of time" if time.monotonic() > refine_until else None)
         run = search.finish()
-    return _SearchResults(search, store, run, target).policy(_name_of(source), calls, too_large, notes)
+    found = _SearchResults(search, store, run, target)
+    return found.policy(_name_of(source), calls, too_large, notes, unrouted)
 
 
 def _passes(calls: Calls) -> list[Counter[Problem]]:
@@ -176,7 +182,9 @@ def _name_of(source: Any) -> str:
         return type(source).__name__
     if isinstance(source, str | os.PathLike) and (path := existing_file(source) or config_in(source)):
         return path.name if Path(source).is_file() else Path(source).resolve().name
-    return "the model"
+    fields = source.to_dict() if is_config_object(source) else source
+    named = fields.get("model_type") if isinstance(fields, Mapping) else None
+    return str(named or "the model")
 
 
 class _SearchResults:
@@ -195,7 +203,14 @@ class _SearchResults:
         failed = pd.concat([results.failures for results in every], ignore_index=True)
         self._failures = failed.drop_duplicates(["kernel", *PROBLEM, "status"])
 
-    def policy(self, name: str, calls: Calls, too_large: dict[Problem, str], notes: list[str]) -> TunedPolicy:
+    def policy(
+        self,
+        name: str,
+        calls: Calls,
+        too_large: dict[Problem, str],
+        notes: list[str],
+        unrouted: Mapping[str, str],
+    ) -> TunedPolicy:
         search, readings = self._search, Readings(self._results)
         by_scope = defaultdict(list)
         for _, problem in calls:
@@ -213,10 +228,13 @@ class _SearchResults:
             return tables[search.scope_of(problem)].result(problem)
 
         df = pd.DataFrame(_row(tokens, problem, result(problem)) for tokens, problem in calls)
+        df["left_to_pytorch"] = [_why_left(problem, unrouted) if tokens else "" for tokens, problem in calls]
         missing = int((df["status"] == NOT_MEASURED).sum())
         title = f"{name} on {policies[0].scope.where}"
         report = ModelReport(df, title, [*self._notes(df, missing), *notes])
-        return TunedPolicy(name, policies, report, self._results, self._failures, not missing)
+        return TunedPolicy(
+            f"the policy for {name}", policies, report, self._results, self._failures, not missing
+        )
 
     def _notes(self, df: pd.DataFrame, missing: int) -> Iterator[str]:
         search = self._search
@@ -244,6 +262,11 @@ class _SearchResults:
     def _nothing_passed(self) -> WorkbenchError:
         rows = self._failures if len(self._failures) else self._results.df
         return WorkbenchError("; ".join(["no kernel passed on any layer", *complaints(rows, True)[:1]]))
+
+
+def _why_left(layer: Problem, unrouted: Mapping[str, str]) -> str:
+    """Why `accelerate` does not run this layer of a model, or "" if it does."""
+    return unrouted.get(layer.name, "") if layer.dtype in PLAIN_TYPES else "it runs no quantised layer"
 
 
 def _row(tokens: int | None, problem: Problem, result: LayerResult) -> dict[str, Any]:
