@@ -45,6 +45,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
 COLUMNS = ["device", "model", "tokens", "timing", "latency_us", "torch_us"]
 
 _ATTENTION = "causal_sdpa"
+_NEW_SIZES = 200
 _ROUNDS = 31
 _SAMPLE_US = 10_000
 """A sample repeats a pass for about this long."""
@@ -129,19 +130,36 @@ def _synchronize() -> None:
         torch.cuda.synchronize()
 
 
-def first_calls_ms(layer: Any, most: int, seen: Sequence[int], count: int = 200) -> dict[str, float]:
-    """The host's time for a linear layer's first call at each of `count` new values of M, up to `most`."""
+def first_calls_ms(ours: Any, plain: Any, most: int, seen: Sequence[int]) -> dict[str, dict[str, float]]:
+    """The host's time for a linear layer's first call at new values of M, up to `most`.
+
+    Each of the two layers gets its own values, since the vendor's library remembers those that it has met.
+    """
     sizes = [m for m in range(1, most) if m not in seen]
-    rows, times = layer.weight.new_ones((most, layer.in_features)), []
+    sizes = random.Random(0).sample(sizes, min(2 * _NEW_SIZES, len(sizes)))
+    times = {"accelerated": _first_calls(ours, sizes[::2]), "untouched": _first_calls(plain, sizes[1::2])}
+    table = ours._route.gemm.table if getattr(ours, "_route", None) else None
+    times["by a kernel"] = {
+        m: ms for m, ms in times["accelerated"].items() if table and table.may_have_kernel(m)
+    }
+    return {
+        label: {"median_ms": statistics.median(own.values()), "most_ms": max(own.values()), "sizes": len(own)}
+        for label, own in times.items()
+        if own
+    }
+
+
+def _first_calls(layer: Any, sizes: Sequence[int]) -> dict[int, float]:
+    rows, times = layer.weight.new_ones((max(sizes) + 1, layer.in_features)), {}
     with torch.no_grad():
         layer(rows)  # The allocator then has memory for any of the outputs.
-        for m in random.Random(0).sample(sizes, min(count, len(sizes))):
+        for m in sizes:
             x = rows[:m]
             _synchronize()
             started = time.perf_counter()
             layer(x)
-            times.append((time.perf_counter() - started) * 1e3)
-    return {"median_ms": round(statistics.median(times), 3), "most_ms": round(max(times), 3)}
+            times[m] = round((time.perf_counter() - started) * 1e3, 3)
+    return times
 
 
 def record(rows: pd.DataFrame, path: str | os.PathLike[str]) -> None:

@@ -248,6 +248,11 @@ class _SearchResults:
             yield f"Refinement did not finish ({stopped}). The same call goes on with it."
         if lacking := int((df["before_us"].isna() & df["after_us"].notna()).sum()):
             yield f"The vendor's library has no time on {counted(lacking, 'problem')}, so they are in no sum."
+        if df["kind"].str.contains("swiglu").any():
+            yield (
+                "For SwiGLU, before is one GEMM and then two PyTorch operators on its halves. "
+                "A model's own code can be quicker than that, so it may gain less."
+            )
         yield from (f"While measuring, {warning}." for warning in search.warnings)
         for caveat in caveats(self._results.df):
             yield caveat.replace("Sweep with --fresh", "Tune into a new store")
