@@ -50,6 +50,7 @@ A_SCALE_ROWS = tl.constexpr(1)
 B_SCALE_ROWS = tl.constexpr(1)
 MX_FORMAT = tl.constexpr("e4m3")
 WEIGHTS = tl.constexpr("")
+WEIGHTS_IN_REGISTERS = tl.constexpr(False)
 BATCHED = tl.constexpr(False)
 MAX_EXPERTS = tl.constexpr(0)
 ACTIVATION = tl.constexpr("")
@@ -265,10 +266,21 @@ def widening_step(inputs, acc, rest, batch, m, n, k, TAIL: tl.constexpr):
         right = load_weights(inputs, inputs.b, batch, n, k, TILE_N, left.dtype, TAIL).T
         if REST_N:
             right_rest = load_weights(inputs, inputs.b_rest, batch, rest_n, k, REST_N, left.dtype, TAIL).T
-    acc = tl.dot(left, right, acc)
+    acc = awaited(tl.dot(left, right, acc))
     if REST_N:
-        rest = tl.dot(left, right_rest, rest)
+        rest = awaited(tl.dot(left, right_rest, rest))
     return acc, rest
+
+
+@triton.jit
+def awaited(sums):
+    """Reads the sums, so that Triton waits for the wgmmas that take the weights from registers.
+
+    Left running into the next K step, they would find those registers overwritten by its decoding.
+    """
+    if WEIGHTS_IN_REGISTERS:
+        sums = tl.inline_asm_elementwise("", "=f,0", [sums], tl.float32, is_pure=True, pack=1)
+    return sums
 
 
 @triton.jit

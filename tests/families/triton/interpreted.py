@@ -17,6 +17,7 @@ import workbench.toolchains.triton_interpreter  # noqa: F401
 
 import numpy as np
 import torch
+import triton.language as tl
 from triton.runtime import interpreter
 from triton.tools.tensor_descriptor import TensorDescriptor
 
@@ -69,6 +70,15 @@ def speed_up_interpreter():
     interpreter.FunctionRewriter.rewrite_ast = rewriting_once(interpreter.FunctionRewriter.rewrite_ast)
     # Its copy back to the device is needless on the CPU, and would touch every page of a sparse matrix.
     interpreter.GridExecutor._restore_args_dev = lambda *arguments: None
+
+
+def empty_asm(asm, constraints, args, *_, **__):
+    """The interpreter has no inline assembly. The kernels' is empty, and only orders the machine code."""
+    assert asm == ""
+    return args[0]
+
+
+tl.inline_asm_elementwise = empty_asm
 
 
 def nans(shape, dtype):

@@ -14,6 +14,7 @@ from workbench.families.triton.plan import (
     max_experts,
     promotes,
     reduces_by_tma,
+    weights_in_registers,
 )
 from workbench.model.architecture import Architecture
 from workbench.model.config import Config
@@ -186,6 +187,7 @@ class Instance:
         return {
             "INTEGER_SUMS": form.element == "int8",
             "DECODE": decodes(self.arch, spec),
+            "WEIGHTS_IN_REGISTERS": weights_in_registers(self.plan, self.arch, spec),
             "PROMOTE": promotes(self.arch, spec),
             "SCALING": form.scaling or "",
             "SCALE_K": (spec.b.block_k or 0) // form.packing,

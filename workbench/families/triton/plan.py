@@ -54,6 +54,12 @@ def promotes(arch: Architecture, spec: GemmSpec) -> bool:
     return bool(kinds & {"mma", "wgmma"}) and "tcgen05" not in kinds
 
 
+def weights_in_registers(plan: "KernelPlan", arch: Architecture, spec: GemmSpec) -> bool:
+    """Whether decoded 4-bit weights are wgmma's first operand, which it reads from registers as it runs."""
+    kinds = {found.kind for found in matrix_instructions(arch, multiplied_type(arch, spec))}
+    return spec.datatype.weight_only and plan.swap_ab and "wgmma" in kinds
+
+
 def converts_mx(arch: Architecture, spec: GemmSpec) -> bool:
     """Whether MX operands are converted to bf16, for want of a scaled instruction."""
     return spec.a.scaling == "mx" and not matrix_instructions(arch, spec.dtype)
