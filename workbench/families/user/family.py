@@ -24,7 +24,7 @@ from workbench.model.spec import FEATURES, GemmSpec
 from workbench.numerics.arrays import Operands
 from workbench.toolchains.cache import cached_copy
 
-_PACKAGES = {"cpu": ("numpy", "numba"), "gpu": ("torch", "triton")}
+_PACKAGES = {"cpu": ("numpy", "numba"), "gpu": ("torch", "triton", "triton-rocm", "pytorch-triton-rocm")}
 _KERNEL_LIBRARIES = ("vllm", "sglang")
 """A kernel file that imports one of these times that library's code, so a new version is measured again."""
 
