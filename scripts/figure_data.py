@@ -34,6 +34,12 @@ class Speedups:
         return Speedups(self.rows.query(condition))
 
     @property
+    def by_layer(self) -> "Speedups":
+        """A case for each M of a race, with the summed times of its GEMMs."""
+        sums = self.rows.groupby("M")[["peer_us", "latency_us"]].sum()
+        return Speedups(sums.assign(speedup=sums["peer_us"] / sums["latency_us"]))
+
+    @property
     def each(self) -> list[float]:
         return self.rows["speedup"].tolist()
 
