@@ -3,7 +3,8 @@ import json
 
 import pytest
 
-from workbench import InputError, Problem, accelerate, load_policy, load_problems, record_gemms
+import workbench
+from workbench import InputError, Problem, load_policy, load_problems, record_gemms
 
 torch = pytest.importorskip("torch", reason="torch is not installed")
 
@@ -113,7 +114,7 @@ def test_an_accelerated_model_is_hidden_from_a_trace_and_not_from_recording(tmp_
         torch.nn.functional.scaled_dot_product_attention(*[work()[None, None]] * 3)
         torch.ones(2, 3) @ torch.ones(3, 4)
 
-    with accelerate(model, policy):
+    with workbench.accelerate(model, policy):
         with record_gemms() as recorded:
             work()
         assert recorded == [Problem(4, 8, 16, "fp32")]
