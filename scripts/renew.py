@@ -153,7 +153,7 @@ def pack(store: Path, root: Path, races: bool) -> None:
     if recording.pick:
         bench_figures.record(kept, data / "benchmarks" / "vs_vendor.csv", recording.pick)
     if races and recording.race:
-        rows = bench_peers.peer_rows(swept, _family(name), recording.suite)
+        rows = bench_peers.peer_rows(swept.df, _family(name), recording.suite)
         bench_peers.record(rows, data / "benchmarks" / "vs_peers.csv")
         print(bench_peers.speedups(rows).round(3).to_string())
 

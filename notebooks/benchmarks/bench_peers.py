@@ -16,7 +16,11 @@ from typing import Any
 import pandas as pd
 
 import workbench
+from workbench.comparison.alternation import time_in_turn
+from workbench.engine.jobs import Settings
+from workbench.engine.measure.protocol import FINALISTS
 from workbench.families.base import Artifact, Family, Launch, UnsupportedError
+from workbench.families.registry import builtin_family
 from workbench.families.vendor import ProductOnly, VendorFamily
 from workbench.model import columns
 from workbench.model.architecture import Architecture
@@ -30,6 +34,7 @@ from workbench.numerics.inputs import as_operands, offsets_of
 from workbench.results.output import write_csv
 from workbench.results.results import Results
 from workbench.results.winners import geometric_mean
+from workbench.sweeps.target import choose_target
 
 _CASE = ["device", "suite", "dtype", "M", "N", "K", "batch", "experts", "activation"]
 COLUMNS = [*_CASE, "kernel", "latency_us", "peer", "peer_us"]
@@ -217,12 +222,34 @@ RACES = {
 }
 
 
-def peer_rows(results: Results, family: str, suite: str) -> pd.DataFrame:
+def timed_afresh(results: Results, family: str, race: Race) -> pd.DataFrame:
+    """One more final for each problem, at other addresses: our winner against the peers' fastest.
+
+    Refinement holds a final in each round, and the best time of them all would flatter us.
+    """
+    finals = _finals(results.df).sort_values("latency_us").groupby([*columns.PROBLEM, "family"], dropna=False)
+    cells = pd.concat([finals.head(1), finals.head(FINALISTS - 1).query("family != @family")])
+    target = choose_target([family, *race.opponents()], None, compile_only=False)
+    families = {each.name: each for each in (builtin_family(BASELINE), *target.families)}
+    rows = time_in_turn(
+        cells.drop_duplicates([*columns.PROBLEM, "family", "config"]),
+        lambda cell: families[cell["family"]],
+        Settings(target.arch, target.device, seed=1),
+    )
+    assert (rows["status"] == Status.OK).all(), rows["reason"].unique()
+    return rows
+
+
+def _finals(cells: pd.DataFrame) -> pd.DataFrame:
+    return cells[(cells["status"] == Status.OK) & (cells["stage"] == Stage.FINAL)]
+
+
+def peer_rows(cells: pd.DataFrame, family: str, suite: str) -> pd.DataFrame:
     """For each problem and peer, our best kernel and the peer's, from the final that timed them in turn.
 
     A kernel file and `OneScale` count as `torch`, since they are PyTorch at its best.
     """
-    finals = results.df[(results.df["status"] == Status.OK) & (results.df["stage"] == Stage.FINAL)]
+    finals = _finals(cells)
     peers = finals["family"].mask(
         finals["family"].str.endswith(".py") | finals["family"].isin([BASELINE, OneScale.name]), "torch"
     )

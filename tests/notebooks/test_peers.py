@@ -1,4 +1,5 @@
 import sys
+from statistics import median
 from types import SimpleNamespace
 
 import bench_peers
@@ -22,6 +23,19 @@ def test_a_race_records_a_row_for_each_shape_and_replaces_its_earlier_ones(execu
         ",".join(rows) == "device,suite,dtype,M,N,K,batch,experts,activation,kernel,latency_us,peer,peer_us"
     )
     assert rows[["batch", "peer"]].to_numpy().tolist() == [[3, "torch"], [2, "torch"]]
+
+
+def test_a_refined_race_times_only_our_winner_again(db, quick_sweeps):
+    race = bench_peers.RACES["batched"]
+    results = workbench.sweep(race.problems("8x16x8"), family="cpu", max_instances=1, refine=1, db=db)
+    cells = bench_peers.timed_afresh(results, "cpu", race).set_index("family")
+    finals = results.df.query("family == 'cpu' and stage == 'final'")
+    assert sorted(cells.index) == ["cpu", "vendor"]
+    assert cells.loc["cpu", "kernel"] == finals.loc[finals["latency_us"].idxmin(), "kernel"]
+    (row,) = bench_peers.peer_rows(cells.reset_index(), "cpu", race.suite).itertuples()
+    assert [row.latency_us, row.peer_us] == [
+        median(cells.loc[each, "samples_us"]) for each in ("cpu", "vendor")
+    ]
 
 
 @pytest.fixture
@@ -73,4 +87,4 @@ def test_the_fused_swiglu_is_right_and_counts_as_torch(db):
     families = ["triton", *race.opponents()]
     results = workbench.sweep(race.problems("33x1200x256"), family=families, max_instances=2, db=db)
     assert results.passed, results
-    assert bench_peers.peer_rows(results, "triton", race.suite)["peer"].tolist() == ["torch"]
+    assert bench_peers.peer_rows(results.df, "triton", race.suite)["peer"].tolist() == ["torch"]

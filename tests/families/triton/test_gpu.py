@@ -127,6 +127,13 @@ def test_4_bit_weights_in_each_format_and_kind(db):
     check_every_kernel(problems, [config | {"tile_k": 64} for config in SCALED], db)
 
 
+def test_the_largest_tile_of_4_bit_weights_with_and_without_tma(db):
+    """Its wgmmas run longest, so it is the first to show weights that are overwritten in their registers."""
+    tile = {"pipeline": "plain", "tile_m": 256, "tile_n": 128, "tile_k": 64, "warps": 8, "stages": 3}
+    problems = [Problem(2048, 4096, 4096, f"w4a16_{name}") for name in ("int4", "mxfp4", "nvfp4")]
+    check_every_kernel(problems, [tile | {"tma": tma} for tma in (False, True)], db)
+
+
 @pytest.mark.parametrize("config", PIPELINES, ids=lambda config: config["pipeline"])
 def test_matmul_rebinds_a_batched_swiglu_to_other_tensors(config):
     import torch
