@@ -82,6 +82,11 @@ class Speedups:
         ranges = ["M <= 16"] * bool(self.rows["M"].min() <= 16) + ["M >= 1024"]
         return [self.mean, *(self.where(rows).mean for rows in ranges), self.lowest]
 
+    @property
+    def weight_only_row(self) -> list[float]:
+        ranges = ("M <= 16", "M == 64", "M == 256", "M == 4096")
+        return [*(self.where(rows).mean for rows in ranges), self.lowest]
+
 
 def peers(suite: str, dtype: str, peer: str, activation: str = "", card: str = "H200") -> Speedups:
     """A race in `vs_peers.csv`."""

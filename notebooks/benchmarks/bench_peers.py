@@ -234,7 +234,7 @@ def timed_afresh(results: Results, family: str, race: Race) -> pd.DataFrame:
     rows = time_in_turn(
         cells.drop_duplicates([*columns.PROBLEM, "family", "config"]),
         lambda cell: families[cell["family"]],
-        Settings(target.arch, target.device, seed=1),
+        Settings(target.arch, target.device, seed=1, retiming=True),
     )
     assert (rows["status"] == Status.OK).all(), rows["reason"].unique()
     return rows
