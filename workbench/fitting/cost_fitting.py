@@ -53,11 +53,12 @@ def fit_cost_model(matrix: Matrix) -> CostModel:
     by_shape = np.sqrt(matrix.weights / matrix.weights.mean())[:, None]
     weights = np.maximum(importance, _LEAST_WEIGHT) * known * by_shape
     weights[:, -1] *= np.sqrt(known.sum(axis=1))  # The vendor's library has one cell against many.
-    chance = known
-    if known.sum() > _MAX_CELLS:
+    chance, sampled = known, known.sum() > _MAX_CELLS
+    if sampled:
         chance = np.clip(importance * 2 * _MAX_CELLS / known.sum(), _LEAST_WEIGHT, 1)
     kept = (np.random.default_rng(0).random(known.shape) < chance) & (weights > 0)
-    return replace(roofline, forest=_boost(rows[kept], residuals[kept], weights[kept] / chance[kept]))
+    forest = _boost(rows[kept], residuals[kept], weights[kept] / chance[kept], sampled)
+    return replace(roofline, forest=forest)
 
 
 def _features(kernels: Sequence[Candidate], work: Mapping[str, Array]) -> tuple[ModelFeature, ...]:
@@ -98,21 +99,26 @@ def _calibrate(work: Mapping[str, Array], latency_us: Array, weights: Array) -> 
     return unit_us | {term: 0.0 for term in OVERHANGS if not terms[term].any()}
 
 
-def _boost(rows: Array, targets: Array, weights: Array) -> Forest:
-    """scikit-learn's histogram boosting keeps its trees private, so the plain kind gets binned features."""
+def _boost(rows: Array, targets: Array, weights: Array, sampled: bool) -> Forest:
+    """scikit-learn's histogram boosting keeps its trees private, so the plain kind gets binned features.
+
+    A matrix large enough to be `sampled` gets trees of twice the size, which discount outliers. They lose
+    a quarter less on withheld shapes, and take twice as long to fit.
+    """
     from sklearn.ensemble import GradientBoostingRegressor
 
     edges, large = [_bin_edges(column) for column in rows.T], len(rows) > 1000
     bins = np.column_stack([np.searchsorted(*pair) for pair in zip(edges, rows.T, strict=True)])
     boosted = GradientBoostingRegressor(
         init="zero",
+        loss="huber" if sampled else "squared_error",
         n_estimators=int(np.clip(len(rows) // 10, 40, 150)),
         learning_rate=0.14 if large else 0.2,
         max_depth=None,
-        max_leaf_nodes=24,
+        max_leaf_nodes=48 if sampled else 24,
         min_samples_leaf=int(np.clip(len(rows) // 400, 1, 20)),
         max_features=0.2 if large else 0.4,
-        subsample=0.5 if large else 1.0,
+        subsample=0.8 if sampled else 0.5 if large else 1.0,
         random_state=0,
     ).fit(bins, targets, sample_weight=weights, monitor=lambda *_: check_cancelled())
     return Forest([_tree(each.tree_, edges, boosted.learning_rate) for (each,) in boosted.estimators_])
