@@ -42,6 +42,7 @@ _LAYOUTS = ("contiguous", "masked")
 _MOST_MASKED_ROWS = 2**18
 """Every expert gets a slot for the busiest one's rows. Beyond this many in all, that layout is not used."""
 _GROUP_ALIGNMENT = 128
+_INNER_K_TILES = 8
 
 
 class DeepGemm(VendorFamily):
@@ -184,6 +185,31 @@ class OneScale(VendorFamily):
         return ProductOnly(timed, product, operands, TorchArrays(str(product.device)), self.summary)
 
 
+class Int4Pack(VendorFamily):
+    """PyTorch's own kernel for int4 weights. They are packed for it beforehand, as ours are reshuffled."""
+
+    name = "int4pack"
+    summary = "torch._weight_int4pack_mm"
+    adds_d_operands = False
+    features = ()
+
+    def dtypes(self, arch: Architecture) -> tuple[str, ...]:
+        return ("w4a16_int4",)
+
+    def kernel_name(self, config: Config, spec: GemmSpec) -> str:
+        return self.name
+
+    def bind(self, artifact: Artifact, operands: Operands) -> Launch:
+        import torch
+
+        scales = operands.extras["b_scale"].T
+        # It wants the even element in the high nibble, and an offset beside each scale.
+        packed = torch._convert_weight_to_int4pack(operands.b << 4 | operands.b >> 4, _INNER_K_TILES)
+        affine = torch.stack([scales, torch.zeros_like(scales)], dim=-1).contiguous()
+        call = partial(torch._weight_int4pack_mm, operands.a, packed, artifact.spec.b.block_k, affine)
+        return _Peer(call, lambda: operands.out.copy_(call()))
+
+
 @dataclass(frozen=True)
 class Race:
     suite: str
@@ -202,6 +228,8 @@ class Race:
             return [Path(__file__).with_name("cublas_then_swiglu.py")]
         if self.dtype == "fp8":
             return [OneScale()]
+        if self.dtype == "w4a16_int4":
+            return [Int4Pack()]
         return {"torch": [], "deepgemm": [DeepGemm()]}.get(self.peer, [self.peer])  # type: ignore[return-value]
 
     def without_absent_peer(self) -> "Race":
@@ -247,12 +275,11 @@ def _finals(cells: pd.DataFrame) -> pd.DataFrame:
 def peer_rows(cells: pd.DataFrame, family: str, suite: str) -> pd.DataFrame:
     """For each problem and peer, our best kernel and the peer's, from the final that timed them in turn.
 
-    A kernel file and `OneScale` count as `torch`, since they are PyTorch at its best.
+    A kernel file, `OneScale` and `Int4Pack` count as `torch`, since they are PyTorch at its best.
     """
     finals = _finals(cells)
-    peers = finals["family"].mask(
-        finals["family"].str.endswith(".py") | finals["family"].isin([BASELINE, OneScale.name]), "torch"
-    )
+    in_torch = finals["family"].isin([BASELINE, OneScale.name, Int4Pack.name])
+    peers = finals["family"].mask(in_torch | finals["family"].str.endswith(".py"), "torch")
     finals = finals.assign(peer=peers.mask(finals["kernel"] == REFERENCE_KERNEL, "torch_bf16"))
     best = finals.sort_values("latency_us").drop_duplicates([*columns.PROBLEM, "peer"])
     theirs = best.loc[best["peer"] != family, [*columns.PROBLEM, "peer", "latency_us"]]

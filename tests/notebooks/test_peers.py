@@ -81,6 +81,22 @@ def test_deep_gemm_gets_its_layouts_and_its_rows_come_back_in_order(dtype, group
     assert check(read()[None], problem, compute_reference(operands, arrays), arrays, 1).reason == ""
 
 
+def test_pytorchs_int4_kernel_gets_its_nibbles_and_scales_in_its_own_order(monkeypatch):
+    torch = pytest.importorskip("torch", reason="torch is not installed")
+
+    def multiply(a, packed, group, affine):
+        codes = torch.stack([packed >> 4, packed & 15], dim=-1).flatten(1).T.float()
+        scales, offsets = affine.float().repeat_interleave(group, 0).unbind(-1)
+        return (a.float() @ ((codes - 8) * scales + offsets)).to(a.dtype)
+
+    monkeypatch.setattr(torch, "_convert_weight_to_int4pack", lambda packed, inner_k_tiles: packed)
+    monkeypatch.setattr(torch, "_weight_int4pack_mm", multiply)
+    problem, arrays = Problem(3, 16, 256, "w4a16_int4"), TorchArrays("cpu")
+    operands = as_operands(problem, draw_inputs(problem, arrays), arrays.empty((3, 16), "bf16"))
+    bench_peers.Int4Pack().bind(SimpleNamespace(spec=problem.spec), operands).finish()
+    assert check(operands.out[None], problem, compute_reference(operands, arrays), arrays, 1).reason == ""
+
+
 @pytest.mark.gpu
 def test_the_fused_swiglu_is_right_and_counts_as_torch(db):
     race = bench_peers.RACES["swiglu"]
@@ -88,3 +104,12 @@ def test_the_fused_swiglu_is_right_and_counts_as_torch(db):
     results = workbench.sweep(race.problems("33x1200x256"), family=families, max_instances=2, db=db)
     assert results.passed, results
     assert bench_peers.peer_rows(results.df, "triton", race.suite)["peer"].tolist() == ["torch"]
+
+
+@pytest.mark.gpu
+def test_pytorchs_int4_kernel_is_right_and_counts_as_torch(db):
+    race = bench_peers.RACES["w4a16_int4"]
+    families = ["hopper", *race.opponents()]
+    results = workbench.sweep(race.problems("16x1024x2048"), family=families, max_instances=2, db=db)
+    assert results.passed, results
+    assert sorted(bench_peers.peer_rows(results.df, "hopper", race.suite)["peer"]) == ["torch", "torch_bf16"]
