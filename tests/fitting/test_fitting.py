@@ -222,7 +222,8 @@ def test_a_new_launch_or_timing_version_does_not_excuse_a_wrong_kernel(plant):
     assert picked(workbench.fit_policy(db, "table"), A) == ["sound"]
 
 
-def test_the_stored_trees_predict_what_scikit_learn_fitted(monkeypatch):
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_stored_trees_predict_what_scikit_learn_fitted(sampled, monkeypatch):
     from sklearn.ensemble import GradientBoostingRegressor
 
     predictions, fit = [], GradientBoostingRegressor.fit
@@ -235,5 +236,6 @@ def test_the_stored_trees_predict_what_scikit_learn_fitted(monkeypatch):
     rng = np.random.default_rng(0)
     rows = np.column_stack([rng.lognormal(size=400), rng.integers(5, size=400), np.ones(400)])
     targets = np.log(rows[:, 0]) * rows[:, 1]
-    assert _boost(rows, targets, np.ones(400)).predict(rows) == pytest.approx(predictions[0], abs=1e-5)
+    forest = _boost(rows, targets, np.ones(400), sampled)
+    assert forest.predict(rows) == pytest.approx(predictions[0], abs=1e-5)
     assert np.std(predictions[0] - targets) < np.std(targets) / 4

@@ -52,7 +52,7 @@ def test_the_policy_benchmarks_keep_a_model_and_try_it_on_new_shapes(execute, tm
     pytest.importorskip("torch", reason="torch is not installed")
     assert "2 shapes in" in execute("benchmarks/new_models.ipynb", **options)
     assert pd.read_csv(tmp_path / "r.csv")["pick"].tolist() == ["matmul"] * 2 + ["policy"] * 2
-    assert_renews("policy_quality", "measurements.csv", but=["top_8"])  # It has only two kernels.
+    assert_renews("policy_quality", "measurements.csv", but=["top_4", "top_8"])  # It has only two kernels.
     assert_renews("new_models", "measurements.csv")
 
 
