@@ -43,6 +43,7 @@ _MOST_MASKED_ROWS = 2**18
 """Every expert gets a slot for the busiest one's rows. Beyond this many in all, that layout is not used."""
 _GROUP_ALIGNMENT = 128
 _INNER_K_TILES = 8
+"""How many tiles of 16 along K PyTorch packs together for its int4 kernel. This is the most that it takes."""
 
 
 class DeepGemm(VendorFamily):

@@ -98,18 +98,16 @@ def test_pytorchs_int4_kernel_gets_its_nibbles_and_scales_in_its_own_order(monke
 
 
 @pytest.mark.gpu
-def test_the_fused_swiglu_is_right_and_counts_as_torch(db):
-    race = bench_peers.RACES["swiglu"]
-    families = ["triton", *race.opponents()]
-    results = workbench.sweep(race.problems("33x1200x256"), family=families, max_instances=2, db=db)
+@pytest.mark.parametrize(
+    ("name", "family", "shape", "peers"),
+    [
+        ("swiglu", "triton", "33x1200x256", ["torch"]),
+        ("w4a16_int4", "hopper", "16x1024x2048", ["torch", "torch_bf16"]),
+    ],
+)
+def test_pytorch_at_its_best_is_right_and_counts_as_torch(name, family, shape, peers, db):
+    race = bench_peers.RACES[name]
+    families = [family, *race.opponents()]
+    results = workbench.sweep(race.problems(shape), family=families, max_instances=2, db=db)
     assert results.passed, results
-    assert bench_peers.peer_rows(results.df, "triton", race.suite)["peer"].tolist() == ["torch"]
-
-
-@pytest.mark.gpu
-def test_pytorchs_int4_kernel_is_right_and_counts_as_torch(db):
-    race = bench_peers.RACES["w4a16_int4"]
-    families = ["hopper", *race.opponents()]
-    results = workbench.sweep(race.problems("16x1024x2048"), family=families, max_instances=2, db=db)
-    assert results.passed, results
-    assert sorted(bench_peers.peer_rows(results.df, "hopper", race.suite)["peer"]) == ["torch", "torch_bf16"]
+    assert sorted(bench_peers.peer_rows(results.df, family, race.suite)["peer"]) == peers
