@@ -270,7 +270,8 @@ def test_bare_sizes_are_of_the_policys_own_kind_and_an_export_agrees(policy, tmp
     (path,) = policy.export(tmp_path / "picks.csv", problems=shapes)
     exported = pd.read_csv(path)
     assert exported["kernel"].tolist() == policy.picks(shapes)["kernel"].tolist()
-    assert policy.pick(shapes[1]).kernel == exported.at[1, "kernel"] != "vendor"
+    assert exported["kernel"].tolist() == [policy.pick(shape).kernel for shape in shapes]
+    assert set(exported["kernel"]) != {"vendor"}
 
     other = workbench.Problem(16, 6144, 4096, policy.scope.dtype, "ccr")
     assert policy.pick(other).kernel == "vendor"
