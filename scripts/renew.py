@@ -93,6 +93,7 @@ RECORDINGS = {
     ),
     "moe": Recording("moe", {"bf16": "moe-bf16"}, race="moe-bf16"),
     "moe-fp8-block": Recording("moe", {"fp8_block": "moe-fp8-block"}, race="moe-fp8_block"),
+    "moe-w4a16-mxfp4": Recording("moe", {"w4a16_mxfp4": "moe-w4a16-mxfp4"}, race="moe-w4a16_mxfp4"),
 }
 
 

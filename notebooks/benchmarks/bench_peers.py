@@ -244,6 +244,7 @@ RACES = {
     "fp8": Race("quantized", "fp8"),
     "moe-bf16": Race("moe", "bf16", "deepgemm"),
     "moe-fp8_block": Race("moe", "fp8_block", "deepgemm"),
+    "moe-w4a16_mxfp4": Race("moe", "w4a16_mxfp4"),
     "block_fp8": Race("block_fp8", "fp8_block", "deepgemm"),
     "swiglu": Race("weight_only", "bf16", activation="swiglu"),
     "batched": Race("batched", "bf16"),
